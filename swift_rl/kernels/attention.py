@@ -7,6 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+_HOPPER_WIDTHS = (64, 128)
+_HOPPER_WORK = 2**22
+"""Queries times the longest segment's keys. Below this, Triton's launches take longer than its kernels save."""
+
 
 @dataclass(frozen=True)
 class Segments:
@@ -25,6 +29,10 @@ class Segments:
 
 def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:
     """All of shape [tokens, heads, width]."""
+    if _suits_hopper(query, segments):
+        from swift_rl.kernels.hopper_attention import attend
+
+        return attend(query, key, value, segments)
     if segments.key_tokens is not None:
         key, value = key.index_select(0, segments.key_tokens), value.index_select(0, segments.key_tokens)
     if not query.is_cuda or query.dtype == torch.float32:  # FlashAttention has no float32.
@@ -43,6 +51,16 @@ def packed_attention(query: Tensor, key: Tensor, value: Tensor, segments: Segmen
         is_causal=True,
         return_debug_mask=False,
     )[0]
+
+
+def _suits_hopper(query: Tensor, segments: Segments) -> bool:
+    return (
+        query.is_cuda
+        and query.dtype == torch.bfloat16
+        and query.shape[2] in _HOPPER_WIDTHS
+        and len(query) * segments.longest_key >= _HOPPER_WORK
+        and torch.cuda.get_device_capability(query.device)[0] == 9
+    )
 
 
 def _attend_in_turn(query: Tensor, key: Tensor, value: Tensor, segments: Segments) -> Tensor:

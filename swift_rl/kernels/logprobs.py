@@ -49,11 +49,12 @@ class _TokenLogprobs(torch.autograd.Function):
         columns = targets.clamp(0, len(weight) - 1)
         statistics = hidden.new_empty(3, len(hidden), dtype=torch.float32)
         normaliser, mean, chosen = statistics
+        logits = None
         for rows in _chunks(len(hidden), weight, options):
+            del logits  # Or two chunks would exist at once.
             logits = _logits(hidden[rows], weight, options)
             normaliser[rows], mean[rows] = kernels_for(logits).softmax_statistics(logits, scale)
             chosen[rows] = logits.gather(1, columns[rows, None])[:, 0]
-            del logits  # Or two chunks would exist at once.
         chosen.mul_(scale).masked_fill_(columns != targets, 0)
         if group is not None:
             shards = [torch.empty_like(statistics) for _ in range(group.size())]
@@ -63,6 +64,7 @@ class _TokenLogprobs(torch.autograd.Function):
             mean = (normalisers.softmax(0) * means).sum(0)
         ctx.save_for_backward(hidden, weight, targets, normaliser)
         ctx.options = options
+        ctx.last_logits = [] if logits is None else [logits]  # The backward pass starts with them, and uses them up.
         entropy = normaliser - mean
         ctx.mark_non_differentiable(entropy)
         return chosen - normaliser, entropy
@@ -72,8 +74,8 @@ class _TokenLogprobs(torch.autograd.Function):
         (hidden, weight, targets, normaliser), options = ctx.saved_tensors, ctx.options
         hidden_gradient = torch.empty_like(hidden)
         weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
-        for rows in _chunks(len(hidden), weight, options):
-            logits = _logits(hidden[rows], weight, options)
+        for rows in reversed(_chunks(len(hidden), weight, options)):
+            logits = ctx.last_logits.pop() if ctx.last_logits else _logits(hidden[rows], weight, options)
             gradient = kernels_for(logits).logit_gradient(
                 logits, 1 / options.temperature, normaliser[rows], targets[rows], upstream[rows]
             )

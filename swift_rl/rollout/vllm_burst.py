@@ -35,6 +35,20 @@ class Bursts:
         self._replay, self._sample_once = runner.cudagraph_manager.run_fullgraph, runner.sample_tokens
         runner.cudagraph_manager.run_fullgraph, runner.sample_tokens = self._note_graph, self._sample_tokens
         scheduler.num_lookahead_tokens = length - 1  # Reserves cache slots for the further tokens.
+        self._take_singly = scheduler._update_request_with_output
+        scheduler._update_request_with_output = self._take_tokens
+
+    def _take_tokens(self, request: Any, tokens: list[int]) -> tuple[list[int], bool]:
+        """vLLM would append and check each token in turn. It now gets them from the first that may be the last."""
+        room = min(request.max_tokens - request.num_output_tokens, self._scheduler.max_model_len - request.num_tokens)
+        if (most := min(len(tokens), room) - 1) < 1 or request.async_tokens_to_discard:
+            return self._take_singly(request, tokens)
+        stops = request.sampling_params.stop_token_ids
+        plain = tokens[: next((place for place in range(most) if tokens[place] in stops), most)]
+        request.append_output_token_ids(plain)
+        request.num_output_placeholders -= len(plain)
+        rest, stopped = self._take_singly(request, tokens[len(plain) :])
+        return plain + rest, stopped
 
     def _note_graph(self, graph: Any) -> Tensor:
         self._graph = graph

@@ -92,16 +92,11 @@ def plan_packs(
     A sample that alone exceeds the budget gets a pack of its own.
     """
     own = _deal(samples, indices, budget, ranks)[rank]
-    packs: list[list[_Tree]] = []
-    room: list[float] = []
-    for tree in _grow_trees(samples, own, budget):
-        place = next((place for place, free in enumerate(room) if tree.cost <= free), len(packs))
-        if place == len(packs):
-            packs.append([])
-            room.append(budget.tokens)
-        packs[place].append(tree)
-        room[place] -= tree.cost
-    return [_lay_out(samples, trees, budget.share_prompts) for trees in packs]
+    trees = _grow_trees(samples, own, budget)
+    fewest = _fill(trees, budget.tokens)
+    # A GPU waits for Python all through a small last pack, so even ones are faster, unless they would be more.
+    packs = min(_fill(trees, budget.tokens, evenly=len(fewest)), fewest, key=len)
+    return [_lay_out(samples, pack, budget.share_prompts) for pack in packs]
 
 
 def idle_pack() -> Pack:
@@ -157,6 +152,21 @@ def cut_pack(pack: Pack, rank: int, ranks: int) -> Pack:
         target_places=places,
         media=pack.media and pack.media.select(own),
     )
+
+
+def _fill(trees: list[_Tree], tokens: int, evenly: int = 0) -> list[list[_Tree]]:
+    """Puts each tree into the first pack with room, or with `evenly`, into the emptiest of that many."""
+    packs: list[list[_Tree]] = [[] for _ in range(evenly)]
+    room: list[float] = [tokens] * evenly
+    for tree in trees:
+        places = [room.index(max(room))] if evenly else range(len(packs))
+        place = next((place for place in places if tree.cost <= room[place] or not packs[place]), len(packs))
+        if place == len(packs):
+            packs.append([])
+            room.append(tokens)
+        packs[place].append(tree)
+        room[place] -= tree.cost
+    return packs
 
 
 def _deal(samples: Sequence[Sample], indices: Iterable[int], budget: PackBudget, ranks: int) -> list[list[int]]:

@@ -3,7 +3,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from swift_rl.kernels import Segments, packed_attention
+from swift_rl.kernels import Segments, attention, packed_attention
 
 SHARED = [(130, [70, 1, 257]), (1, [3, 140]), (33, [5])]
 """Prompts' lengths, each with the lengths of its completions."""
@@ -56,13 +56,18 @@ def test_attending_in_turn_equals_one_masked_softmax(trees):
 
 
 @pytest.mark.parametrize(
-    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=pytest.mark.gpu)]
+    ("device", "least_work"),
+    [
+        pytest.param("cpu", 0, marks=pytest.mark.slow),
+        *(pytest.param("cuda", work, marks=pytest.mark.gpu) for work in (0, float("inf"))),
+    ],
 )
 @pytest.mark.parametrize("trees", [SHARED, UNSHARED], ids=["shared", "unshared"])
-@pytest.mark.parametrize(("heads", "key_heads", "width"), [(12, 2, 128), (9, 3, 64), (4, 4, 16)])
-def test_bfloat16_equals_attending_in_turn(device, trees, heads, key_heads, width):
-    """On a GPU, bfloat16 takes FlashAttention and float32 does not."""
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(12, 2, 128), (9, 3, 64), (2, 2, 128), (4, 4, 16)])
+def test_bfloat16_equals_attending_in_turn(monkeypatch, device, least_work, trees, heads, key_heads, width):
+    """On a GPU, bfloat16 takes FlashAttention, or on Hopper our kernels if there is work enough. float32 does not."""
     torch.manual_seed(0)
+    monkeypatch.setattr(attention, "_HOPPER_WORK", least_work)
     segments, visible = lay_out(trees, device)
     joined = torch.randn(len(visible), key_heads, (heads // key_heads + 2) * width, device=device).bfloat16()
     upstream = torch.randn(len(visible), heads, width, device=device).bfloat16()

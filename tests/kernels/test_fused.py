@@ -5,7 +5,8 @@ import os
 import pytest
 import torch
 
-from swift_rl.kernels import plain
+from swift_rl.kernels import packed_attention, plain
+from tests.kernels.test_attention import attend, lay_out
 
 INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 DEVICE, DTYPE = ("cpu", torch.float32) if INTERPRETED else ("cuda", torch.bfloat16)
@@ -83,3 +84,17 @@ def test_logit_gradient(fused, logits):
     upstream = normal(TOKENS, 2, dtype=torch.float32)[:, 0]
     exact = plain.logit_gradient(logits.float(), 1 / 0.7, normaliser, targets, upstream)
     assert_rounds_to(fused.logit_gradient(logits, 1 / 0.7, normaliser, targets, upstream), exact)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="test_attention.py has these kernels on a GPU")
+@pytest.mark.parametrize("trees", [[(70, [3, 1, 66]), (1, [2])], [(1, [0]), (30, [45])]], ids=["shared", "unshared"])
+@pytest.mark.parametrize("group", [1, 3])
+def test_attention_on_hopper(trees, group):
+    from swift_rl.kernels import hopper_attention
+
+    torch.manual_seed(0)
+    segments, visible = lay_out(trees, DEVICE)
+    joined, upstream = normal(len(visible), 2, (group + 2) * 16), normal(len(visible), 2 * group, 16)
+    found = attend(lambda *parts: hopper_attention.attend(*parts, segments), joined, upstream)
+    exact = attend(lambda *parts: packed_attention(*parts, segments), joined, upstream)
+    torch.testing.assert_close(found, exact, rtol=1e-4, atol=1e-5)

@@ -102,3 +102,14 @@ def test_a_prompt_is_computed_once_and_packs_are_full():
     tokens = 32 * 256 + sum(len(sample.completion.token_ids) - 1 for sample in samples)
     assert sum(len(pack.token_ids) for pack in packs) == tokens
     assert len(packs) == -(-tokens // 16384)
+
+
+def test_no_pack_is_left_with_a_small_remainder():
+    samples = [sample_of([group] * 50, [0] * 51) for group in range(10)]
+    packs = plan_packs(samples, range(10), PackBudget(300))
+    assert sorted(len(pack.token_ids) for pack in packs) == [200, 200, 300, 300]
+
+
+def test_evening_out_never_costs_a_pack():
+    samples = [sample_of([group] * length, [0]) for group, length in enumerate([30, 30, 20, 20, 20])]
+    assert [len(pack.token_ids) for pack in plan_packs(samples, range(5), PackBudget(60))] == [60, 60]

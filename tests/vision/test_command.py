@@ -23,11 +23,11 @@ orms["pictures"] = pictures
 """
 
 
-def train(folder, tmp_path, *flags, gap=1e-3, cold=False):
+def train(folder, tmp_path, *flags, gap=1e-3, kinds=("image",), cold=False):
     (tmp_path / "seen.py").write_text(PLUGIN)
     out = tmp_path / "out"
     arguments = [
-        *("--model", folder, "--dataset", save_rows(tmp_path, 4), "--max_pixels", 9000),
+        *("--model", folder, "--dataset", save_rows(tmp_path, 4, kinds), "--max_pixels", 9000),
         *("--external_plugins", tiny.save_task(tmp_path / "task") / "plugin.py", tmp_path / "seen.py"),
         *("--reward_funcs", "digits", "pictures", "--freeze_vit", "false", "--freeze_aligner", "false"),
         *("--num_generations", 4, "--global_batch_size", 8, "--steps_per_generation", 2, "--train_iters", 4),
@@ -42,9 +42,11 @@ def train(folder, tmp_path, *flags, gap=1e-3, cold=False):
     for step in rollouts:
         assert step["guard/logprob_gap"] < gap
         assert step["guard/resyncs"] == step["guard/mm_cache_retries"] == 0
-        assert step["rewards/pictures/mean"] == 1
+        assert step["rewards/pictures/mean"] == 1 / len(kinds)
     before, after = WeightReader(folder), WeightReader(out / "checkpoint-4")
-    assert [name for name in before.names if before[name].ndim > 1 and torch.equal(before[name], after[name])] == []
+    matrices = {name for name in before.names if before[name].ndim > 1}
+    unchanged = {name for name in matrices if torch.equal(before[name], after[name])}
+    assert unchanged == {name for name in matrices if name.startswith(("talker.", "code2wav."))}
 
 
 @pytest.mark.parametrize("family", ["qwen3_vl", "idefics3"])  # The examples' test runs Qwen2.5-VL.
@@ -54,4 +56,5 @@ def test_the_engine_follows_towers_that_train(folders, tmp_path, family):
 
 @pytest.mark.gpu
 def test_on_a_gpu(folder, tmp_path):
-    train(folder, tmp_path, "--bf16", "true", gap=0.15, cold=True)
+    kinds = ("image", "audio") if "omni" in folder.name else ("image",)
+    train(folder, tmp_path, "--bf16", "true", gap=0.15, kinds=kinds, cold=True)
