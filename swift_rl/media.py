@@ -169,6 +169,11 @@ class Media:
         return cls(items, np.array(values["unexpanded_ids"], np.int32), slots, np.array(values["positions"]))
 
 
+def text_positions(count: int, start: int = 0) -> NDArray[np.int64]:
+    """As in `Media`, for tokens that stand in a line."""
+    return start + np.arange(count)[:, None].repeat(3, axis=1)
+
+
 @contextmanager
 def open_stream(file: bytes, kind: str) -> Iterator[Any]:
     """PyAV's main stream of `audio` or `video`. Raises ValueError or one of PyAV's errors."""

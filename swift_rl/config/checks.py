@@ -1,17 +1,15 @@
 """What can be known to be wrong before any model loads."""
 
 import os
-import re
 import tempfile
 from pathlib import Path
 
 from swift_rl.config.backends import check_backend
 from swift_rl.config.reward_models import is_endpoint
 from swift_rl.config.sections import Config
-from swift_rl.config.sources import exists, parse_source
+from swift_rl.config.sources import HUB_ID, exists, parse_source
 from swift_rl.errors import UsageError
 
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _FILE_SUFFIXES = (".jsonl", ".json", ".csv", ".tsv", ".txt", ".parquet", ".arrow", ".gz", ".safetensors")
 
 
@@ -142,7 +140,7 @@ def _check_adapters(config: Config) -> None:
 
 
 def _looks_like_hub_id(text: str) -> bool:
-    return bool(_HUB_ID.fullmatch(text)) and not text.lower().endswith(_FILE_SUFFIXES)
+    return bool(HUB_ID.fullmatch(text)) and not text.lower().endswith(_FILE_SUFFIXES)
 
 
 def _check_output(output_dir: str) -> None:

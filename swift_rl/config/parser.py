@@ -10,7 +10,7 @@ from swift_rl.config.arguments import Arguments, read_arguments
 from swift_rl.config.conversations import add_gym_reward, conversation_remarks
 from swift_rl.config.other_flags import OTHER_FLAGS, Treatment
 from swift_rl.config.sections import OPTIONS, SECTIONS, Config
-from swift_rl.config.values import BOOLEANS, read_text
+from swift_rl.config.values import BOOLEANS, names_a_file, read_text
 from swift_rl.errors import UsageError
 
 _PATHS = ("model", "ref_model", "output_dir", "mcore_model", "resume_from_checkpoint", "tensorboard_dir", "deepspeed")
@@ -102,7 +102,7 @@ def _model_of_checkpoint(values: dict[str, Any]) -> dict[str, str]:
 
 def _settle_prompt_text(values: dict[str, Any]) -> None:
     for name in values.keys() & {"system", "response_prefix"}:
-        from_file = name == "system" and (values[name].endswith(".txt") or os.path.isfile(values[name]))  # noqa: PTH113
+        from_file = name == "system" and names_a_file(values[name])
         values[name] = read_text(values[name], "--system") if from_file else values[name].replace(r"\n", "\n")
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from swift_rl.config.options import Section, option
-from swift_rl.config.values import read_text
+from swift_rl.config.values import names_a_file, read_text
 from swift_rl.errors import UsageError
 
 JUDGE_KEY_VARIABLE = "JUDGE_API_KEY"
@@ -21,7 +21,7 @@ class JudgeConfig(Section):
 
     judge_prompt: str | None = option(
         None,
-        "What a judge should look for: text or a .txt file, in which `{name}` stands for a dataset column.",
+        "What a judge should look for: text or a file, in which `{name}` stands for a dataset column.",
         shown="a correct, complete and relevant reply",
     )
     judge_max_tokens: int = option(1024, "Most tokens in one judgement.", ge=1)
@@ -32,7 +32,7 @@ class JudgeConfig(Section):
     judge_retries: int = option(3, "How often a request that failed is sent again.", ge=0)
 
     def _resolve(self) -> None:
-        if self.judge_prompt and self.judge_prompt.endswith(".txt"):
+        if self.judge_prompt and names_a_file(self.judge_prompt):
             self._set("judge_prompt", read_text(self.judge_prompt, "--judge_prompt"))
         if taken := sorted(self.judge_extra_body.keys() & {"model", "messages", "stream", "n"}):
             raise UsageError(f"--judge_extra_body cannot set {taken[0]!r}")

@@ -1,6 +1,7 @@
 """The syntax of a dataset source: `[hf::|ms::]path_or_id[:a/b][#N]`."""
 
 import os
+import re
 from dataclasses import dataclass
 from typing import Literal
 
@@ -8,6 +9,7 @@ from swift_rl.errors import UsageError
 
 type Hub = Literal["hf", "ms"]
 
+HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?", re.ASCII)
 _HUBS: dict[str, Hub] = {"hf": "hf", "ms": "ms"}
 
 

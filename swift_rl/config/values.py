@@ -3,6 +3,7 @@
 import codecs
 import json
 import math
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -66,6 +67,11 @@ def _json_object(flag: str, word: str, notices: list[str]) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise UsageError(f'{flag} takes a JSON object such as {{"key": "value"}}, not {word!r}')
     return value
+
+
+def names_a_file(value: str) -> bool:
+    """Of a flag that takes either text or a file."""
+    return value.endswith(".txt") or os.path.isfile(os.path.expanduser(value))  # noqa: PTH111, PTH113  (any length)
 
 
 def read_text(path: str, context: str) -> str:

@@ -1,7 +1,7 @@
 """Environments, the scheduler that plays them, and their reward."""
 
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field
 from functools import partial
@@ -42,7 +42,7 @@ class Env:
 
 
 class ContextManager:
-    """Rewrites one conversation's history before each turn."""
+    """Rewrites one conversation's history before each turn. Its method may be plain or async."""
 
     def __init__(self, ctx_config: dict[str, Any]) -> None:
         self.ctx_config = ctx_config
@@ -100,9 +100,18 @@ class GYMScheduler(MultiTurnScheduler):
     def step(self, infer_request: RolloutInferRequest, response_choice: Choice, current_turn: int) -> Any:
         episode: _Episode = current.get().state[GYMScheduler]
         infer_request.messages.append({"role": "user", "content": episode.observation})
-        if episode.manager:
-            infer_request.messages = episode.manager.manage_context(infer_request.messages, infer_request.uuid)
-        return {"infer_request": infer_request}
+
+        def result(messages: list[Message]) -> dict[str, Any]:
+            infer_request.messages = messages
+            return {"infer_request": infer_request}
+
+        async def later(messages: Awaitable[list[Message]]) -> dict[str, Any]:
+            return result(await messages)
+
+        # A subclass's plain `step` may call this one, so it is async only for a manager that is.
+        history, manager = infer_request.messages, episode.manager
+        managed = manager.manage_context(history, infer_request.uuid) if manager else history
+        return later(managed) if inspect.isawaitable(managed) else result(managed)
 
 
 multi_turns[GYM_SCHEDULER] = GYMScheduler

@@ -18,6 +18,7 @@ from swift_rl.data import ChatTemplate, Row
 from swift_rl.data.limits import MAX_PROMPT_CHARS, BadRow
 from swift_rl.data.media import parse_media
 from swift_rl.data.messages import Message, parse_conversation
+from swift_rl.media import text_positions
 from swift_rl.records import Completion, Passage, Prompt, Routes, TokenIds
 
 _MOST_TOKENS_IN_A_CHARACTER = 4
@@ -191,7 +192,7 @@ class Transcript:
         return np.array(both[len(anchor) :] if both[: len(anchor)] == anchor else alone, np.int32)
 
     def _decode(self, ids: Any) -> str:
-        return self._template.decode([np.asarray(ids, np.int32)])[0].removeprefix(self._template.response_prefix)
+        return self._template.text_of(ids)
 
 
 def _split(messages: Any) -> tuple[list[Message], str | None]:
@@ -249,7 +250,7 @@ def _spliced(prompt: Prompt, length: int, added: TokenIds | None = None) -> Prom
     added = np.empty(0, np.int32) if added is None else added
     if media := prompt.media:
         short = media.unexpanded_ids[: len(media.unexpanded_ids) - (len(prompt.token_ids) - length)]
-        places = media.positions[:length].max() + 1 + np.arange(len(added))[:, None].repeat(3, axis=1)
+        places = text_positions(len(added), media.positions[:length].max() + 1)
         positions = np.concatenate([media.positions[:length], places])
         media = replace(media, unexpanded_ids=np.concatenate([short, added]), positions=positions)
     return Prompt(prompt.id, np.concatenate([prompt.token_ids[:length], added]), media=media)

@@ -7,15 +7,15 @@ that needs signals is queued for the main thread, which runs it between the engi
 import asyncio
 import contextvars
 import inspect
-import threading
 from collections.abc import Callable
-from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from swift_rl.rewards.event_loop import EventLoop
 from swift_rl.rewards.reward import uses_signals
 from swift_rl.rewards.time_limit import Overdue, call_within
+from swift_rl.threads import in_background
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,11 @@ class UserCode:
 
     async def call(self, function: Callable[[], Any], is_async: bool) -> Outcome:
         """Once cancelled, a coroutine is cancelled too, and a thread is left behind."""
-        outcome = _attempt(function) if is_async else await asyncio.wrap_future(_in_thread(function))
+        if is_async:
+            outcome = _attempt(function)
+        else:
+            attempt = partial(contextvars.copy_context().run, _attempt, function)
+            outcome = await asyncio.wrap_future(in_background(attempt, "user-code"))
         if inspect.isawaitable(outcome.value):
             return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(settle(outcome.value), self._shared.loop))
         return outcome
@@ -86,14 +90,3 @@ def _attempt(function: Callable[[], Any]) -> Outcome:
         raise
     except BaseException as error:  # noqa: BLE001  (it is handed on)
         return Outcome(error=error)
-
-
-def _in_thread(function: Callable[[], Any]) -> Future[Outcome]:
-    """Not a pool's, which calls that never return would use up."""
-    future: Future[Outcome] = Future()
-    future.set_running_or_notify_cancel()
-    context = contextvars.copy_context()
-    threading.Thread(
-        target=lambda: future.set_result(context.run(_attempt, function)), name="user-code", daemon=True
-    ).start()
-    return future

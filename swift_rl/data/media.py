@@ -3,10 +3,8 @@
 import base64
 import io
 import os
-import threading
 import warnings
 from collections.abc import Callable, Collection
-from concurrent.futures import Future
 from http.client import HTTPException
 from pathlib import Path
 from typing import Any
@@ -16,6 +14,7 @@ from swift_rl.data.limits import DOWNLOAD_SECONDS, MAX_IMAGE_PIXELS, MAX_MEDIA_B
 from swift_rl.data.messages import as_list
 from swift_rl.errors import UsageError
 from swift_rl.media import KINDS, MAX_SECONDS, Item, Picture, Sound, Video, open_stream
+from swift_rl.threads import in_background
 
 MEDIA_COLUMNS = tuple(f"{kind}s" for kind in KINDS)
 
@@ -149,18 +148,13 @@ def _read_file(name: str, source: str | bytes) -> bytes:
 
 def _download(name: str, url: str) -> bytes:
     """In a thread, because a socket's time limit starts afresh with every byte that arrives."""
-    result: Future[bytes] = Future()
 
-    def fetch() -> None:
-        try:
-            with urlopen(url, timeout=DOWNLOAD_SECONDS) as response:
-                result.set_result(response.read(MAX_MEDIA_BYTES + 1))
-        except (OSError, ValueError, HTTPException) as error:
-            result.set_exception(error)
+    def fetch() -> bytes:
+        with urlopen(url, timeout=DOWNLOAD_SECONDS) as response:
+            return response.read(MAX_MEDIA_BYTES + 1)
 
-    threading.Thread(target=fetch, daemon=True).start()
     try:
-        return result.result(DOWNLOAD_SECONDS)
+        return in_background(fetch, "download").result(DOWNLOAD_SECONDS)
     except TimeoutError:
         raise UsageError(f"{name} did not arrive within {DOWNLOAD_SECONDS} s: {url:.200}") from None
     except (OSError, ValueError, HTTPException) as error:

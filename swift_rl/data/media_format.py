@@ -12,7 +12,7 @@ import numpy as np
 
 from swift_rl.data.limits import BadRow
 from swift_rl.data.messages import Message
-from swift_rl.media import Item, Media, Picture
+from swift_rl.media import Item, Media, Picture, text_positions
 from swift_rl.records import Prompt, TokenIds
 from swift_rl.warn_once import WarnOnce
 
@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
     @classmethod
     def of_text(cls, token_ids: Sequence[int] | TokenIds) -> Self:
-        return cls(np.asarray(token_ids, np.int32), np.arange(len(token_ids))[:, None].repeat(3, axis=1))
+        return cls(np.asarray(token_ids, np.int32), text_positions(len(token_ids)))
 
     @classmethod
     def join(cls, spans: Iterable["Span"]) -> Self:

@@ -2,20 +2,18 @@
 
 import glob
 import logging
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from swift_rl.config import Source
+from swift_rl.config.sources import HUB_ID, Source
 from swift_rl.data.tables import ArrowTable, Table, TextTable
 from swift_rl.data.text_files import TEXT_SUFFIXES, IsHeader, format_suffix
-from swift_rl.errors import UsageError
+from swift_rl.errors import UsageError, one_line
 
 logger = logging.getLogger(__name__)
 
 _FILE_SUFFIXES = (*TEXT_SUFFIXES, ".parquet")
-_HUB_ID = re.compile(r"\w[\w.-]*(/\w[\w.-]*)?")
 
 
 @dataclass(frozen=True)
@@ -51,7 +49,7 @@ def open_source(source: Source, is_header: IsHeader, *, use_hf: bool, hub_token:
         location = str(path)
     elif path.exists():
         raise UsageError(f"{path} is not a regular file; every rank must be able to read it")
-    elif not source.hub and (format_suffix(path) in _FILE_SUFFIXES or not _HUB_ID.fullmatch(source.path)):
+    elif not source.hub and (format_suffix(path) in _FILE_SUFFIXES or not HUB_ID.fullmatch(source.path)):
         raise UsageError(f"dataset {path}: no such file or folder")
     elif (source.hub or (preset.hub if use_hf else "ms")) == "ms":
         location = _download_from_modelscope(source.path, hub_token)
@@ -65,7 +63,7 @@ def open_source(source: Source, is_header: IsHeader, *, use_hf: bool, hub_token:
             tables += _open_repository(location, subset, name, is_header, hub_token)
         except Exception as error:  # `datasets` passes on whatever the network, the hub or Arrow raise.
             what = "cannot be loaded" if Path(location).exists() else "is not a path, and Hugging Face did not give it"
-            raise UsageError(f"dataset {name} {what}: {_one_line(error)}") from error
+            raise UsageError(f"dataset {name} {what}: {_with_cause(error)}") from error
     return tables
 
 
@@ -84,7 +82,7 @@ def _open_file(path: Path, is_header: IsHeader) -> Table:
             raise ValueError("it has no rows")
         return ArrowTable(datasets.Dataset.from_parquet(glob.escape(str(path))), str(path))
     except (OSError, ValueError, datasets.exceptions.DatasetsError) as error:
-        raise UsageError(f"{path}: cannot be read as Parquet: {_one_line(error)}") from error
+        raise UsageError(f"{path}: cannot be read as Parquet: {_with_cause(error)}") from error
 
 
 def _open_repository(
@@ -140,10 +138,9 @@ def _download_from_modelscope(dataset_id: str, token: str | None) -> str:
         return dataset_snapshot_download(dataset_id, token=token)
     except Exception as error:
         raise UsageError(
-            f"dataset {dataset_id} is not a path, and ModelScope did not give it: {_one_line(error)}"
+            f"dataset {dataset_id} is not a path, and ModelScope did not give it: {_with_cause(error)}"
         ) from error
 
 
-def _one_line(error: BaseException) -> str:
-    cause = f": {error.__cause__}" if error.__cause__ else ""
-    return " ".join(f"{error}{cause}".split())[:500]
+def _with_cause(error: BaseException) -> str:
+    return ": ".join(map(one_line, filter(None, (error, error.__cause__))))[:500]

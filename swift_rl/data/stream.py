@@ -1,7 +1,7 @@
 """An endless, resumable supply of tokenised prompts."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import batched
 from typing import Any, Literal
 
@@ -33,6 +33,7 @@ class PromptStream:
         shuffle: bool,
         seed: int,
         truncate_to: int | None = None,
+        media_limits: Mapping[str, Any] | None = None,
     ) -> None:
         if max_prompt_tokens < 1:
             raise UsageError("the length limits leave no room for a prompt")
@@ -42,6 +43,7 @@ class PromptStream:
         self._truncated_length = min(truncate_to or max_prompt_tokens, max_prompt_tokens)
         self._truncate = truncation_strategy == "left"
         self._seed = seed if shuffle else None
+        self._media_limits = media_limits or {}
         self._last_miss = ""
         self._announced: set[str] = set()
         self.counts = {"truncated": 0, "deleted": 0, "rejected": 0}
@@ -123,7 +125,16 @@ class PromptStream:
                     remedy = _SMALLER_MEDIA if self._truncate else "pass --truncation_strategy left"
                     self._last_miss = f"{excess}; raise --max_length or {remedy}"
                     self._count("deleted", f"{excess}; such rows are left out")
+        for prompt in prompts:
+            self._check_media_limits(prompt)
         return prompts
+
+    def _check_media_limits(self, prompt: Prompt) -> None:
+        """The engine would refuse the row without naming it, and too late for a dry run or a save."""
+        for kind, limit in self._media_limits.items():
+            most = limit.get("count") if isinstance(limit, dict) else limit
+            if isinstance(most, int) and (found := len(prompt.columns.get(f"{kind}s") or ())) > most:
+                raise UsageError(f"{prompt.id} has {found} {kind}(s), but --vllm_limit_mm_per_prompt allows {most}")
 
     def _count(self, kind: str, message: str) -> None:
         self.counts[kind] += 1

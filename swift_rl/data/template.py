@@ -104,13 +104,14 @@ class ChatTemplate:
 
     def decode(self, completions: Sequence[TokenIds]) -> list[str]:
         """Each reply as rewards see it: `response_prefix`, then every sampled token, special ones included."""
-        batch = [np.asarray(ids).tolist() for ids in completions]
+        # Not `decode_batch`: waking its threads takes longer than decoding a group.
+        return [self.response_prefix + self.text_of(ids) for ids in completions]
+
+    def text_of(self, token_ids: Sequence[int] | TokenIds) -> str:
+        ids = np.asarray(token_ids).tolist()
         if self.tokenizer.is_fast:
-            # Not `decode_batch`: waking its threads takes longer than decoding a group.
-            texts = [self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False) for ids in batch]
-        else:
-            texts = [self.tokenizer.decode(ids, clean_up_tokenization_spaces=False) for ids in batch]
-        return [self.response_prefix + text for text in texts]
+            return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
+        return self.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
 
     def stop_token_ids(self, with_template: bool = True) -> frozenset[int]:
         """The end tokens that the model's files declare, and the one that ends a turn in its chat template."""

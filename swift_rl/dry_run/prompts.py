@@ -76,11 +76,7 @@ def describe_survey(survey: Survey, context: int, completion: int) -> list[str]:
 
 def describe_prompt(prompt: Prompt, template: ChatTemplate) -> list[str]:
     """Decoded from the very ids that the model gets."""
-
-    def decode(ids: list[int]) -> str:
-        return template.tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-
-    text = ""
+    decode, text = template.text_of, ""
     plain: list[int] = []
     for token, run in groupby(prompt.token_ids.tolist()):
         if (length := len(list(run))) >= _LONG_RUN and token in template.tokenizer.added_tokens_decoder:

@@ -43,6 +43,11 @@ class WeightReader:
             raise UsageError(f"{self.folder} has no tensor {name}, which its config.json calls for")
         return self._files[name].get_tensor(name)
 
+    def trainable(self, name: str) -> Tensor:
+        if not (tensor := self[name]).is_floating_point() or tensor.itemsize < 2:
+            raise UsageError(f"{self.folder}: {name} is quantised ({tensor.dtype}) and cannot be trained")
+        return tensor
+
 
 def _weight_files(folder: Path) -> list[str]:
     """As in transformers, a single file counts before an index."""

@@ -2,16 +2,15 @@
 
 import logging
 import os
-import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 from swift_rl.config import Config
 from swift_rl.reporting.files import strict
 from swift_rl.reporting.sink import Columns, Metrics, Progress, Sink
+from swift_rl.threads import in_background
 
 logger = logging.getLogger(__name__)
 
@@ -86,28 +85,14 @@ class Wandb(Dashboard):
 
     def _call(self, action: Callable[[], object]) -> None:
         """Gives `action` a deadline, because wandb waits for ever for a service process that has stalled."""
-        outcome = _in_background(action)
+        outcome = in_background(action, "wandb")
         try:
             outcome.exception(_WANDB_TIMEOUT)
         except TimeoutError:
             # Starting the teardown removes wandb's exit hook, which would wait too.
-            _in_background(lambda: self._wandb.teardown(exit_code=1))
+            in_background(lambda: self._wandb.teardown(exit_code=1), "wandb")
             raise TimeoutError(f"no answer in {_WANDB_TIMEOUT:g} s") from None
         outcome.result()
-
-
-def _in_background(action: Callable[[], object]) -> Future[object]:
-    """Unlike an executor's thread, this one does not hold the process open."""
-    outcome: Future[object] = Future()
-
-    def run() -> None:
-        try:
-            outcome.set_result(action())
-        except Exception as error:  # noqa: BLE001  (it is handed on)
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, name="wandb", daemon=True).start()
-    return outcome
 
 
 def _tagged(section: str, metrics: Metrics) -> Metrics:

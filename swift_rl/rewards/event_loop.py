@@ -6,7 +6,10 @@ import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
+
+from swift_rl.threads import in_background
 
 _STOP_SECONDS = 1.0
 
@@ -67,15 +70,4 @@ class _DaemonExecutor(ThreadPoolExecutor):
         self._slots = threading.Semaphore(min(32, (os.cpu_count() or 1) + 4))  # The plain executor's limit.
 
     def submit[T](self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future: Future[T] = Future()
-
-        def run() -> None:
-            with self._slots:
-                if future.set_running_or_notify_cancel():
-                    try:
-                        future.set_result(function(*args, **kwargs))
-                    except BaseException as error:  # noqa: BLE001 - the awaiting task raises it
-                        future.set_exception(error)
-
-        threading.Thread(target=run, name="async-rewards-call", daemon=True).start()
-        return future
+        return in_background(partial(function, *args, **kwargs), "async-rewards-call", self._slots)

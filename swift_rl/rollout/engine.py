@@ -18,6 +18,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from swift_rl.config import GuardConfig, ModelConfig, SamplingConfig, TemplateConfig, VllmConfig
+from swift_rl.config.inputs import Dtype
 from swift_rl.data import ChatTemplate
 from swift_rl.errors import UsageError
 from swift_rl.hub import resolve_model
@@ -57,7 +58,7 @@ class Engine:
         config: VllmConfig | None = None,
         guard: GuardConfig | None = None,
         *,
-        dtype: Literal["bfloat16", "float32"] | None = None,
+        dtype: Dtype | None = None,
         seed: int = 0,
         load_weights: bool = True,
         kv_cache_bytes: int | None = None,
@@ -95,7 +96,7 @@ class Engine:
             self.banned_token_ids = self._template.unusable_token_ids(self._core.vocab_size)
         if self.banned_token_ids:
             self._core.ban(self.banned_token_ids)
-        self._loops = LoopDetector(lambda token: self._decode([token]))
+        self._loops = LoopDetector(lambda token: self._template.text_of([token]))
         self._batch_numbers, self._generating = count(), False
         self._seeds = np.random.default_rng([seed % 2**32, self.replica])
         self._keepsakes: tensors.Keepsakes | None = None
@@ -289,7 +290,8 @@ class Engine:
         return "media need token_ids, not prompt_embeds" if request.media else None
 
     def _submit(self, requests: Sequence[Request], sampling: SamplingConfig, options: dict[str, Any]) -> Generation:
-        rules = StopRules(self.stop_token_ids, self._loops if self.guard.stop_repetition else None, self._decode)
+        loops = self._loops if self.guard.stop_repetition else None
+        rules = StopRules(self.stop_token_ids, loops, self._template.text_of)
         generation = Generation(self._core, str(next(self._batch_numbers)), rules, requests)
         with self._cleaning_up(generation):
             generation.submit(sampling, **options)
@@ -306,9 +308,6 @@ class Engine:
             if isinstance(error, AssertionError) and _NO_PLACEHOLDER in str(error):
                 raise UsageError(f"A request has more media than placeholder tokens: {error}") from error
             raise
-
-    def _decode(self, token_ids: list[int]) -> str:
-        return self._template.tokenizer.decode(token_ids, clean_up_tokenization_spaces=False)
 
     def _load(self, weights: Iterable[tuple[str, Tensor]]) -> Collection[str]:
         """vLLM's loaders rarely say which tensor they choked on."""

@@ -6,7 +6,6 @@ built twice in a process, and a faulty kernel can take the CUDA context with it.
 """
 
 import ctypes
-import json
 import os
 import pickle
 import signal
@@ -28,7 +27,7 @@ import torch.distributed as dist
 from swift_rl.config import SamplingConfig
 from swift_rl.errors import one_line
 from swift_rl.rollout.generation import Generation, Request, StopRules
-from swift_rl.rollout.vllm_core import VllmCore
+from swift_rl.rollout.vllm_core import VllmCore, model_classes
 from swift_rl.world import join_process_group
 
 _KERNEL_CHUNK = 64
@@ -46,10 +45,7 @@ _PR_SET_PDEATHSIG = 1
 
 def is_hybrid(model_dir: Path) -> bool:
     """Whether the model has recurrent layers, such as Mamba's or a gated delta-net's."""
-    from vllm import ModelRegistry
-
-    names = json.loads((model_dir / "config.json").read_text(encoding="utf-8")).get("architectures") or ()
-    classes = [ModelRegistry.models[name].load_model_cls() for name in names if name in ModelRegistry.models]
+    classes = model_classes(model_dir).values()
     return any(getattr(cls, mark, False) for cls in classes for mark in ("is_hybrid", "has_inner_state"))
 
 

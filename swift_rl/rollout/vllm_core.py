@@ -5,10 +5,9 @@ vLLM's output processor, which builds text and objects for every token.
 """
 
 import gc
-import json
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from copy import copy
 from pathlib import Path
 from typing import Any
@@ -20,6 +19,7 @@ from pydantic import ValidationError
 from torch import Tensor
 
 from swift_rl.config import SamplingConfig, VllmConfig
+from swift_rl.data.special_ids import read_json
 from swift_rl.environment import configure_libraries
 from swift_rl.errors import UsageError, one_line
 
@@ -78,11 +78,10 @@ def _use_expandable_segments(enabled: bool) -> None:
         torch._C._accelerator_setAllocatorSettings(f"expandable_segments:{enabled}")
 
 
-def _import_model_class(model_dir: Path) -> None:
-    """Otherwise vLLM inspects the class in a second process, which imports everything once more."""
-    for name in json.loads((model_dir / "config.json").read_text(encoding="utf-8")).get("architectures") or ():
-        with suppress(KeyError):  # vLLM has its own ways with an architecture that it does not list.
-            ModelRegistry.register_model(name, ModelRegistry.models[name].load_model_cls())
+def model_classes(model_dir: Path) -> dict[str, Any]:
+    """vLLM's, by architecture. It has its own ways with one that it does not list."""
+    names = read_json(model_dir / "config.json").get("architectures") or ()
+    return {name: ModelRegistry.models[name].load_model_cls() for name in names if name in ModelRegistry.models}
 
 
 def _compile_samplers_on_demand() -> None:
@@ -117,7 +116,9 @@ class VllmCore:
     def __init__(self, arguments: dict[str, Any]) -> None:
         arguments = dict(arguments)
         decode_burst = arguments.pop("decode_burst")
-        _import_model_class(Path(arguments["model"]))
+        # Otherwise vLLM inspects the class in a second process, which imports everything once more.
+        for name, model_class in model_classes(Path(arguments["model"])).items():
+            ModelRegistry.register_model(name, model_class)
         vllm_media.mend_models()
         _compile_samplers_on_demand()
         try:

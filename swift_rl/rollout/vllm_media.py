@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from swift_rl.media import text_positions
+
 _POSITIONS = "swift_rl_positions"
 
 
@@ -32,7 +34,7 @@ def accept_positions(model: Any) -> None:
             return compute(token_ids, features)
         shift = int(given.max()) + 1 - len(given)
         # A request that was preempted comes back with the tokens that it has sampled.
-        later = shift + np.arange(len(given), len(token_ids))[:, None].repeat(3, axis=1)
+        later = text_positions(len(token_ids) - len(given), shift + len(given))
         return torch.from_numpy(np.concatenate([given, later]).T.copy()), shift
 
     vars(model)["get_mrope_input_positions"] = given_or_computed

@@ -1,18 +1,24 @@
 """What the loop needs from a trainer. `megatron/` and `transformers/` each provide it."""
 
+import logging
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from swift_rl.errors import UsageError
 from swift_rl.models import Adapter
 from swift_rl.records import Routes, TokenScores
 from swift_rl.trainers.offload import Offloader
 from swift_rl.trainers.packing import Pack
 
+logger = logging.getLogger(__name__)
+
+MOMENTS = ("exp_avg", "exp_avg_sq")
 type Loss = Callable[[list[int], Tensor], Tensor]
 """From some samples and the log-probabilities of their tokens to their share of the step's loss."""
 
@@ -89,3 +95,17 @@ class Backend(Protocol):
 
     def export_weights(self) -> Iterator[tuple[str, Tensor]]:
         """Whole tensors under the names that published checkpoints use."""
+
+
+def scores_by_sample(values: Tensor, samples: Sequence[int], lengths: Sequence[int]) -> dict[int, TokenScores]:
+    """`values` is [2, tokens]: log-probabilities and entropies, one sample after the other."""
+    parts = np.split(values.detach().cpu().numpy(), np.cumsum(lengths)[:-1], axis=1)
+    return {index: TokenScores(*part) for index, part in zip(samples, parts, strict=True)}
+
+
+def check_frozen(unmatched: Sequence[str], trained: Collection[object]) -> None:
+    """Takes the prefixes of --freeze_parameters that matched nothing, and what is left to train."""
+    if unmatched:
+        logger.warning("--freeze_parameters: this model has nothing named %s", ", ".join(unmatched))
+    if not trained:
+        raise UsageError("--freeze_parameters leaves nothing to train")

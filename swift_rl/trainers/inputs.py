@@ -47,7 +47,7 @@ def read_inputs(
         logger.warning("%s; passing over it", problem)
 
     def fetch(name: str) -> Path:
-        with watchdog.phase("fetching the model", allow=math.inf):  # The hub's client has time limits of its own.
+        with watchdog.phase("fetching the model", gauge=cpu_time):
             return find_model(name, config.model)
 
     @cache

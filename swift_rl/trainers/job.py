@@ -5,9 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Literal
 
 from swift_rl.config import Config
+from swift_rl.config.inputs import Dtype
 from swift_rl.data import PromptStream
 from swift_rl.errors import UsageError
 from swift_rl.hub import resolve_model
@@ -32,7 +32,7 @@ class Job:
     config: Config
     """With what the back end and a saved adapter decide in place of the flags."""
     architecture: Architecture | CausalModel
-    dtype: Literal["bfloat16", "float32"]
+    dtype: Dtype
     lora: LoraStart | None
     weights: Path
     reference: Path | None
@@ -85,6 +85,7 @@ def prepare_job(
         truncation_strategy=config.template.truncation_strategy,
         shuffle=config.data.dataset_shuffle,
         seed=config.data.data_seed,
+        media_limits=config.vllm.vllm_limit_mm_per_prompt,
     )
     prompts = stream(inputs.rows.train)
     start = prompts.state_dict()

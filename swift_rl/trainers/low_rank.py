@@ -1,7 +1,26 @@
-"""The arithmetic of an adapter's A and B that both back ends share."""
+"""What LoRA is on both back ends: the choice of adapter, and the arithmetic of its A and B."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+
+
+class AdapterSwitch[Updates]:
+    """Layers add the `_active` updates: those that are trained, or inside `as_reference` the reference's."""
+
+    _trained: Updates
+    _reference: Updates
+    _active: Updates
+
+    @contextmanager
+    def as_reference(self) -> Iterator[None]:
+        self._active = self._reference
+        try:
+            yield
+        finally:
+            self._active = self._trained
 
 
 def expert_factors(down: Tensor, up: Tensor, experts: int) -> tuple[Tensor, Tensor]:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
-from swift_rl.media import Item
+from swift_rl.media import Item, text_positions
 from swift_rl.records import Prompt, Sample, TokenIds
 
 
@@ -296,10 +296,10 @@ def _lay_out_media(laid: list[tuple[Prompt, int, bool]]) -> PackMedia | None:
             for item, slots in zip(media.items, media.slots, strict=True):
                 rows[slots] = first_rows.setdefault(item, sum(items.values())) + np.arange(len(slots))
                 items[item] = len(slots)
-        start = media.positions if media else np.arange(len(prompt.token_ids))[:, None].repeat(3, axis=1)
+        start = media.positions if media else text_positions(len(prompt.token_ids))
         if with_prompt:
             feature_rows.append(rows)
             positions.append(start)
         feature_rows.append(np.full(own, -1))
-        positions.append(start.max() + 1 + np.arange(own)[:, None].repeat(3, axis=1))
+        positions.append(text_positions(own, start.max() + 1))
     return PackMedia(items, np.concatenate(feature_rows), np.concatenate(positions))

@@ -3,7 +3,7 @@
 import random
 import zlib
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -15,15 +15,17 @@ from swift_rl.algorithms import needs_rollout_logprobs
 from swift_rl.config import Config, SamplingConfig
 from swift_rl.conversations import EngineView, Scheduling, conversation_metrics, last_reply
 from swift_rl.data import ChatTemplate
-from swift_rl.errors import UsageError
+from swift_rl.errors import SharedFailure, UsageError
+from swift_rl.media import Item
 from swift_rl.records import Completion, Prompt, Sample
 from swift_rl.reporting.files import strict
 from swift_rl.rewards import Scorer, ScoringBatch
 from swift_rl.rollout import Engine, Request
 from swift_rl.trainers.colocation import Colocation
+from swift_rl.trainers.footprint import PROBES
 from swift_rl.trainers.phases import Phases
 from swift_rl.trainers.policy import Policy
-from swift_rl.trainers.verification import PROBES, Verifier
+from swift_rl.trainers.verification import Verifier
 from swift_rl.world import World
 
 
@@ -66,13 +68,18 @@ class Sampler:
     def sample(self, prompts: Sequence[Prompt], group_size: int, step: int, draw: int) -> list[Sample]:
         """Every group, whole and in order, on every rank. The seed, `step` and `draw` fix the random choices."""
         shares = share_out(prompts, group_size, self.world.size)
-        if self.template.media and self.world.size > 1:
-            self._compare_media(prompts)
+        engine_ranks = self.config.vllm.vllm_tensor_parallel_size
+        of_engine = shares[self.colocation.engine.replica * engine_ranks :][:engine_ranks]
+        places, mine = sorted(place for share in of_engine for place in share), shares[self.world.rank]
+        if self.template.media:
+            with self.phases("rollout"):
+                self._compare_media(prompts)
+                self._decode_media(prompts[place // group_size] for place in places)
         for attempt in range(2):
             scoring = self.scorer.start(step, self.total_steps)
             with self.colocation.engine_turn(resync=attempt > 0) as engine, self.phases("rollout"):
                 seeds = self._seed(len(prompts) * group_size, step, draw, engine.replica)
-                own, probes = self._generate(engine, prompts, group_size, shares, seeds, scoring)
+                own, probes = self._generate(engine, prompts, group_size, places, mine, seeds, scoring)
             if self.scheduling:
                 with self.world.failing_together():
                     self.scheduling.raise_failure()
@@ -107,10 +114,16 @@ class Sampler:
 
     def _compare_media(self, prompts: Sequence[Prompt]) -> None:
         """Each rank reads the files itself, and a URL or a node's own disk may give it another one."""
-        items = (item for prompt in prompts if prompt.media for item in prompt.media.items)
-        by_rank = self.world.gather({(item.name, zlib.crc32(item.file)) for item in items})
+        by_rank = self.world.gather({(item.name, zlib.crc32(item.file)) for item in _items(prompts)})
         if differing := set.union(*by_rank) - set.intersection(*by_rank):
-            raise UsageError(f"{min(differing)[0]} is not the same file on every rank")
+            raise SharedFailure(f"{min(differing)[0]} is not the same file on every rank", UsageError.exit_status)
+
+    def _decode_media(self, prompts: Iterable[Prompt]) -> None:
+        """Before the engine's turn, so that after a damaged file the run can still save."""
+        with self.world.failing_together():
+            for item in _items(prompts):
+                self.phases.beat()  # Decoding a rollout's videos can take minutes.
+                item.for_engine()
 
     def _seed(self, samples: int, step: int, draw: int, replica: int) -> list[int]:
         """Seeds for the samples, then the probes. Also reseeds the global generators, which rewards may draw from, so
@@ -127,13 +140,13 @@ class Sampler:
         engine: Engine,
         prompts: Sequence[Prompt],
         group_size: int,
-        shares: list[list[int]],
+        places: list[int],
+        mine: list[int],
         seeds: list[int],
         scoring: ScoringBatch,
     ) -> tuple[dict[int, Sample], list[Sample]]:
-        """This rank's samples by their place, and its engine's probes."""
-        config, engine_ranks = self.config, self.config.vllm.vllm_tensor_parallel_size
-        places = sorted(place for share in shares[engine.replica * engine_ranks :][:engine_ranks] for place in share)
+        """The engine generates for `places`. Returns the samples of `mine` by their place, and the engine's probes."""
+        config = self.config
         probed = self._verifier.choose([prompts[place // group_size] for place in places])
 
         with_media = cache(Request.of)  # A group's requests share their media, which the engine then processes once.
@@ -141,7 +154,6 @@ class Sampler:
         def request(prompt: Prompt, seed: int, logprobs: bool, sampling: SamplingConfig | None = None) -> Request:
             own_seed = seed if engine.has_cheap_seeds else None
             if prompt.media:
-                self.phases.beat()  # Decoding a rollout's videos can take minutes.
                 return replace(with_media(prompt), seed=own_seed, logprobs=logprobs, sampling=sampling)
             return Request(prompt.token_ids, seed=own_seed, logprobs=logprobs, sampling=sampling)
 
@@ -151,7 +163,6 @@ class Sampler:
 
         logprobs = needs_rollout_logprobs(config.grpo) or config.logging.log_rollout_offpolicy_metrics
         requests = [request(prompt, seeds[-1 - n], True, self._verifier.sampling) for n, prompt in enumerate(probed)]
-        mine = shares[self.world.rank]
         generate = partial(
             engine.generate,
             sampling=config.sampling,
@@ -189,6 +200,10 @@ class Sampler:
         ids = [tokens[:-1] if len(tokens) and tokens[-1] in engine.stop_token_ids else tokens for tokens in ids]
         for sample, text in zip(samples, self.template.decode(ids), strict=True):
             sample.text = text
+
+
+def _items(prompts: Iterable[Prompt]) -> Iterator[Item]:
+    return (item for prompt in prompts if prompt.media for item in prompt.media.items)
 
 
 def _plain(completion: Completion) -> Completion:

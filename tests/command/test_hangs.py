@@ -46,6 +46,13 @@ def test_a_start_up_that_never_ends(megatron, tmp_path):
     assert "stuck.py" in run.console
 
 
+def test_a_download_that_never_ends(megatron, tmp_path):
+    stuck = "import time, huggingface_hub\n\nhuggingface_hub.snapshot_download = lambda *_, **__: time.sleep(10**6)\n"
+    (tmp_path / "stuck.py").write_text(stuck)
+    run = megatron(external_plugins=tmp_path / "stuck.py", model="org/model", reward_funcs="format", **IMPATIENT)
+    assert "in phase 'fetching the model', made no progress" in run.expect(1).console
+
+
 def test_a_half_awake_engine(megatron):
     run = megatron(faults="half_awake:2", sleep_level=1, **IMPATIENT)
     assert_ended_cleanly(run, "vLLM is asleep or half awake", within=3)

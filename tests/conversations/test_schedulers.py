@@ -95,7 +95,12 @@ GAME = """
             def manage_context(self, history, trajectory_id):
                 return [history[0], history[-1]]
 
-        envs["guess"], context_managers["last"] = Guess, LastOnly
+        class LastLater(LastOnly):
+            async def manage_context(self, history, trajectory_id):
+                return super().manage_context(history, trajectory_id)
+
+        envs["guess"] = Guess
+        context_managers.update(last=LastOnly, later=LastLater)
 """
 OWN_RUN = """
         from swift.utils import remove_response
@@ -153,7 +158,7 @@ def test_a_scheduler_that_writes_into_the_reply_and_masks_it(plugin, imports, ma
 
 
 @generations
-@pytest.mark.parametrize("manager", ["", "--context_manager last"])
+@pytest.mark.parametrize("manager", ["", "--context_manager last", "--context_manager later"])
 def test_an_environment(plugin, imports, manager, make_scorer):
     module = plugin(imports + GAME)
     row = {"hint": "a pet", "env_config": '{"word": "cat"}'}

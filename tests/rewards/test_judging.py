@@ -72,8 +72,8 @@ def test_columns_fill_the_instructions_but_not_the_conversation():
 
 
 def test_reward_models_need_no_function_and_come_after_them(tmp_path):
-    (tmp_path / "rubric.txt").write_text("Be strict.")
-    flags = ["--reward_model", "org/rm", URL, "--judge_prompt", str(tmp_path / "rubric.txt")]
+    (tmp_path / "rubric.md").write_text("Be strict.")
+    flags = ["--reward_model", "org/rm", URL, "--judge_prompt", str(tmp_path / "rubric.md")]
     config = parse_args([*MINIMAL[:-2], *flags])
     check_launch(config, 1)
     assert (config.reward.reward_model_plugin, config.reward.reward_weights) == (("default", "genrm"), (1, 1))

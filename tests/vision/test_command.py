@@ -54,6 +54,16 @@ def test_the_engine_follows_towers_that_train(folders, tmp_path, family):
     train(folders[family], tmp_path)
 
 
+def test_a_damaged_picture_ends_the_run_with_a_save(folders, tmp_path):
+    dataset = save_rows(tmp_path, 2)
+    (damaged := tmp_path / "1-0").write_bytes(damaged.read_bytes()[:200])
+    arguments = ["--rlhf_type", "grpo", "--model", folders["idefics3"], "--dataset", dataset, "--dataset_shuffle=false"]
+    arguments += ["--reward_funcs=format", "--num_generations=2", "--global_batch_size=2", "--max_completion_length=2"]
+    with pytest.raises(AssertionError, match=r"media\.jsonl:2: image 1 is damaged"):
+        warm.rlhf([*arguments, "--output_dir", tmp_path / "out", "--add_version=false"])
+    assert WeightReader(tmp_path / "out/checkpoint-1").names
+
+
 @pytest.mark.gpu
 def test_on_a_gpu(folder, tmp_path):
     kinds = ("image", "audio") if "omni" in folder.name else ("image",)

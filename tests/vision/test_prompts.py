@@ -11,7 +11,7 @@ import transformers as hf
 from swift_rl.config import DataConfig, TemplateConfig
 from swift_rl.data import ChatTemplate, PromptStream, load_rows
 from swift_rl.data.limits import BadRow
-from swift_rl.errors import UsageError
+from swift_rl.errors import SharedFailure, UsageError
 from swift_rl.trainers.packing import PackBudget, plan_packs
 from swift_rl.trainers.progress import Progress
 from tests.vision import models
@@ -32,11 +32,11 @@ def encode(folder, text, files, **flags):
     return ChatTemplate.load(folder, TemplateConfig(**flags)).encode([make_row(text, files)])[0]
 
 
-def draw(folder, tmp_path, *images, limit=500):
+def draw(folder, tmp_path, *images, limit=500, **more):
     (tmp_path / "a.jsonl").write_text("".join(json.dumps({"query": "q", "image": one}) + "\n" for one in images))
     rows = load_rows(DataConfig(dataset=(str(tmp_path / "a.jsonl"),))).train
     options = {"max_prompt_tokens": limit, "truncation_strategy": "left", "shuffle": False, "seed": 0}
-    return PromptStream(rows, ChatTemplate.load(folder, TemplateConfig()), **options).take(len(images))
+    return PromptStream(rows, ChatTemplate.load(folder, TemplateConfig()), **options, **more).take(len(images))
 
 
 def test_ids_are_the_processors_for_any_size(folder):
@@ -150,6 +150,13 @@ def test_the_engine_must_expand_a_prompt_as_the_trainer_does(world, qwen):
         Generation(core, "0", StopRules((), None, str), [Request.of(prompt)]).submit(SamplingConfig())
 
 
+@pytest.mark.parametrize("limit", [1, {"count": 1, "width": 64}])
+def test_a_row_over_the_engine_s_limit_is_named(qwen, tmp_path, limit):
+    (file := tmp_path / "a.png").write_bytes(FILE)
+    with pytest.raises(UsageError, match=r"a\.jsonl:2 has 2 image\(s\), but --vllm_limit_mm_per_prompt allows 1"):
+        draw(qwen, tmp_path, str(file), [str(file)] * 2, media_limits={"image": limit, "video": 0})
+
+
 def test_ranks_must_read_the_same_file(world, qwen):
     from swift_rl.trainers.sampler import Sampler
 
@@ -159,5 +166,5 @@ def test_ranks_must_read_the_same_file(world, qwen):
     ranks = SimpleNamespace(world=SimpleNamespace(gather=lambda own: seen.append(own) or seen))
     for _ in range(2):
         Sampler._compare_media(ranks, [prompt])
-    with pytest.raises(UsageError, match="row: image 1 is not the same file on every rank"):
+    with pytest.raises(SharedFailure, match="row: image 1 is not the same file on every rank"):
         Sampler._compare_media(ranks, [other])

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from megatron.core import parallel_state
 from megatron.core.distributed import DistributedDataParallel, DistributedDataParallelConfig
@@ -14,11 +13,10 @@ from megatron.core.tensor_parallel.random import model_parallel_cuda_manual_seed
 from torch import Tensor
 
 from swift_rl.config import Config
-from swift_rl.errors import UsageError
 from swift_rl.kernels import LogitOptions
 from swift_rl.models import Architecture
 from swift_rl.records import TokenScores
-from swift_rl.trainers.backend import Loss
+from swift_rl.trainers.backend import Loss, check_frozen, scores_by_sample
 from swift_rl.trainers.lora import LoraStart
 from swift_rl.trainers.megatron.balancing import LoadBalancing
 from swift_rl.trainers.megatron.experts import in_step
@@ -95,10 +93,8 @@ class MegatronBackend:
         self.lora = (
             Lora(self.model, architecture, lora.adapter, lora.reference_adapter, config.trainer.seed) if lora else None
         )
-        if not lora and (unmatched := self.model.freeze(frozen)):
-            logger.warning("--freeze_parameters: this model has nothing named %s", ", ".join(unmatched))
-        if not self.model.trained:
-            raise UsageError("--freeze_parameters leaves nothing to train")
+        if not lora:
+            check_frozen(self.model.freeze(frozen), self.model.trained)
         sharded = config.optimizer.use_distributed_optimizer
         data_parallel = DistributedDataParallelConfig(grad_reduce_in_fp32=True, use_distributed_optimizer=sharded)
         self._data_parallel = DistributedDataParallel(self.model.config, data_parallel, self.model)
@@ -174,10 +170,9 @@ class MegatronBackend:
         )
         if not self._reports or not packs[0].samples:
             return {}
-        ends = np.cumsum([length for pack in packs for length in pack.lengths])
-        per_sample = np.split(torch.cat(results, dim=1).cpu().numpy(), ends[:-1], axis=1)
         samples = [index for pack in packs for index in pack.samples]
-        return {index: TokenScores(*values) for index, values in zip(samples, per_sample, strict=True)}
+        lengths = [length for pack in packs for length in pack.lengths]
+        return scores_by_sample(torch.cat(results, dim=1), samples, lengths)
 
     def _choose_recompute(self, tokens: int, training: bool) -> None:
         """`selective` needs nothing: it recomputes attention scores, which our attention never stores."""

@@ -10,8 +10,9 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from swift_rl.config import OptimizerConfig
+from swift_rl.trainers.backend import MOMENTS
 from swift_rl.trainers.megatron.model import PackedModel
-from swift_rl.trainers.megatron.optimizer import MOMENTS, Optimizer
+from swift_rl.trainers.megatron.optimizer import Optimizer
 
 _CHUNK_ELEMENTS = 2**24
 """How much of the state is on the device in float32 at a time."""

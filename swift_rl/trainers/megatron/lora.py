@@ -6,7 +6,6 @@ Those of experts are stacked as the experts are, and live on their ranks.
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -25,7 +24,7 @@ from torch.nn.functional import linear
 
 from swift_rl.kernels import grouped_linear
 from swift_rl.models import Adapter, Architecture, TensorMap, factor_names, module_name
-from swift_rl.trainers.low_rank import expert_factors, merge
+from swift_rl.trainers.low_rank import AdapterSwitch, expert_factors, merge
 from swift_rl.trainers.megatron.experts import GroupedExperts
 from swift_rl.trainers.megatron.model import PackedModel
 
@@ -66,7 +65,7 @@ type _Updates = dict[Tensor, _Update | _ExpertUpdate]
 """By the weight that each is for."""
 
 
-class Lora:
+class Lora(AdapterSwitch[_Updates]):
     """Freezes `model` and gives it an adapter to train. `reference` stands in for that inside `as_reference`."""
 
     def __init__(
@@ -94,14 +93,6 @@ class Lora:
                 module._forward_impl = partial(self._multiply, module._forward_impl)
             elif isinstance(module, GroupedExperts):
                 vars(module)["multiply"] = partial(self._multiply_experts, module.multiply)
-
-    @contextmanager
-    def as_reference(self) -> Iterator[None]:
-        self._active = self._reference
-        try:
-            yield
-        finally:
-            self._active = self._trained
 
     def export_adapter(self) -> Iterator[tuple[str, Tensor]]:
         """Under PEFT's names. Every rank must consume this."""

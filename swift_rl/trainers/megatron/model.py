@@ -113,10 +113,7 @@ class PackedModel(GPTModel):
             raise UsageError(f"{folder} has tensors that its config.json has no place for, such as {unknown[0]}")
         for entry in self.shards.entries:
             for name, shape in self.shards.source_shapes(entry).items():
-                tensor = weights[name]
-                if not tensor.is_floating_point() or tensor.itemsize < 2:
-                    raise UsageError(f"{folder}: {name} is quantised ({tensor.dtype}) and cannot be trained")
-                if tensor.shape != shape:
+                if (tensor := weights.trainable(name)).shape != shape:
                     found, wanted = tuple(tensor.shape), tuple(shape)
                     raise UsageError(f"{folder}: {name} has the shape {found}, but the model needs {wanted}")
             if (parameter := self.shards.parameter(entry)) is not None:

@@ -15,9 +15,8 @@ from torch import Tensor
 from swift_rl.config import OptimizerConfig
 from swift_rl.errors import UsageError
 from swift_rl.models import TensorMap, WeightReader
+from swift_rl.trainers.backend import MOMENTS
 from swift_rl.trainers.megatron.model import PackedModel
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def _ranks_with_a_copy(entry: TensorMap) -> dist.ProcessGroup:

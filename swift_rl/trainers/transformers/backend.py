@@ -1,19 +1,16 @@
 """One rank's policy, reference model and optimizer, as transformers builds the model."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 from swift_rl.config import Config
-from swift_rl.errors import UsageError
 from swift_rl.models import CausalModel
 from swift_rl.records import TokenScores
-from swift_rl.trainers.backend import Loss
+from swift_rl.trainers.backend import Loss, check_frozen, scores_by_sample
 from swift_rl.trainers.lora import LoraStart
 from swift_rl.trainers.packing import Pack
 from swift_rl.trainers.transformers.batches import FILLER, Batch, plan_batches
@@ -21,8 +18,6 @@ from swift_rl.trainers.transformers.lora import Lora
 from swift_rl.trainers.transformers.model import PaddedModel
 from swift_rl.trainers.transformers.optimizer import Optimizer, ReplicatedAdam
 from swift_rl.world import World
-
-logger = logging.getLogger(__name__)
 
 
 class TransformersBackend:
@@ -58,10 +53,8 @@ class TransformersBackend:
         if lora:
             adapters = lora.adapter, lora.reference_adapter
             self.lora = Lora(self.model, description, *adapters, config.trainer.seed, world.device)
-        elif unmatched := self.model.freeze(config.trainer.freeze_parameters):
-            logger.warning("--freeze_parameters: this model has nothing named %s", ", ".join(unmatched))
-        if not self.model.trained:
-            raise UsageError("--freeze_parameters leaves nothing to train")
+        else:
+            check_frozen(self.model.freeze(config.trainer.freeze_parameters), self.model.trained)
         self._reference = None
         fixed: list[Tensor] = [*self.lora.fixed] if self.lora else []
         if reference_weights is not None:
@@ -109,7 +102,5 @@ class TransformersBackend:
                 value = loss(batch.samples, logprobs) if batch.samples else 0 * logprobs.sum()
                 self.optimizer.backward(value, first=number == 0)
             if batch.samples:
-                both = torch.stack([logprobs.detach(), entropy.detach()]).cpu().numpy()
-                per_sample = np.split(both, np.cumsum(batch.lengths)[:-1], axis=1)
-                scores |= {index: TokenScores(*values) for index, values in zip(batch.samples, per_sample, strict=True)}
+                scores |= scores_by_sample(torch.stack([logprobs, entropy]), batch.samples, batch.lengths)
         return scores

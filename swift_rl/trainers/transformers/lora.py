@@ -4,7 +4,6 @@ A and B are parameters of the module whose weight they add to, so ZeRO-3 gathers
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -17,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from swift_rl.models import Adapter, CausalModel, factor_names
 from swift_rl.models.causal import STACKED_EXPERTS
-from swift_rl.trainers.low_rank import expert_factors, merge
+from swift_rl.trainers.low_rank import AdapterSwitch, expert_factors, merge
 from swift_rl.trainers.transformers.model import Gather, PaddedModel
 
 
@@ -35,7 +34,7 @@ class _Update:
         return expert_factors(self.down, self.up, self.experts) if self.experts else (self.down, self.up)
 
 
-class Lora:
+class Lora(AdapterSwitch[dict[str, _Update]]):
     """Freezes `model` and gives it an adapter to train. `reference` stands in for that inside `as_reference`."""
 
     gather: Gather
@@ -66,14 +65,6 @@ class Lora:
             owner = self._model.get_submodule(path)
             run = self._run_linear if path in description.linears else self._run_experts
             owner.forward = partial(run, path, owner.forward)
-
-    @contextmanager
-    def as_reference(self) -> Iterator[None]:
-        self._active = self._reference
-        try:
-            yield
-        finally:
-            self._active = self._trained
 
     def export_adapter(self) -> Iterator[tuple[str, Tensor]]:
         """Under PEFT's names. Every rank must consume this."""

@@ -119,8 +119,7 @@ def _load(description: CausalModel, folder: Path, dtype: torch.dtype) -> tuple[A
     """The model on the host, and the names in its files. transformers would make up a tensor that is missing."""
     weights = WeightReader(folder)
     for name in sorted(name for name in weights.names if name.endswith(".weight")):
-        if not (tensor := weights[name]).is_floating_point() or tensor.itemsize < 2:
-            raise UsageError(f"{folder}: {name} is quantised ({tensor.dtype}) and cannot be trained")
+        weights.trainable(name)
     try:
         model, report = AutoModelForCausalLM.from_pretrained(
             folder,

@@ -14,11 +14,10 @@ from torch import Tensor, nn
 from swift_rl.config import OptimizerConfig
 from swift_rl.errors import SwiftRLError, UsageError
 from swift_rl.models import WeightReader
+from swift_rl.trainers.backend import MOMENTS
 from swift_rl.trainers.offload import Offloader
 from swift_rl.trainers.transformers.model import PaddedModel
 from swift_rl.world import World
-
-MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
 def start_accelerator(world: World, **options: Any) -> Accelerator:

@@ -87,7 +87,7 @@ function chart(data, series, lines, { fromZero = false, margin = 0 } = {}) {
   };
   const wholeSteps = [0, 1, 2, 3, 4, 5, 6, 7].flatMap((power) => [1, 2, 5].map((factor) => factor * 10 ** power));
   const labelWidth = (plot, labels) => Math.max(30, 8 + 6.6 * highest((labels ?? []).map((label) => label.length)));
-  const yRange = (plot, min, max) => (min == null ? [0, 1] : uPlot.rangeNum(fromZero ? 0 : min, max, 0.08, true));
+  const yRange = (plot, min, max) => (!min && !max ? [0, 1] : uPlot.rangeNum(fromZero ? 0 : min, max, 0.08, true));
   const tip = el("div.tip", { hidden: true });
   const box = el("div.plot", tip);
   box.draw = (size) => {
