@@ -25,7 +25,7 @@ CONFIGURATIONS = {
     "recomputed": ("long", "--recompute_granularity full --beta 0.04 --use_precision_aware_optimizer"),
     "tight": ("memory", "--gpu_memory_gb 76 --share_prompts false"),
     "lora": ("ragged", "--tuner_type lora --sleep_level 1"),
-    "experts": ("experts", "--sleep_level 2 --verify_tolerance 1"),  # Random routers are forever near a tie.
+    "experts": ("experts", "--sleep_level 2"),
 }
 ON_CPU = "--gpu_memory_gb 80 --global_batch_size 8 --max_completion_length 8 --max_length 256"
 STEPS = 2

@@ -30,7 +30,8 @@ from swift_rl.models import load_architecture
 HERE = Path(__file__).parent.resolve()
 GIB = 2**30
 DEFAULT_RUNS = [
-    *("ragged:ours:6", "ragged:ours-sleep2:3", "ragged:ours-unguarded:6", "ragged:trl:3", "ragged:trl-tuned:3"),
+    *("ragged:ours:12", "ragged:ours-unguarded:12", "ragged:ours-sleep2:3", "ragged:ours-x10:2"),
+    *("ragged:trl:3", "ragged:trl-tuned:3", "ragged:trl-liger:3"),
     *("sums:ours:40", "sums:trl:40", "long:ours:3", "long:trl:2"),
 ]
 GUARDS = ("stop_repetition", "ban_unusable_tokens", "verify_weights")
@@ -43,12 +44,13 @@ OURS = {
     "ours-lora": ["--tuner_type=lora"],
     "ours-x10": [],
 }
-TUNED = {"gradient_checkpointing": False, "vllm_importance_sampling_correction": False}
-TRL: dict[str, dict[str, Any]] = {
-    "trl": {},
-    "trl-tuned": TUNED | {"per_device_train_batch_size": 8},
-    "trl-liger": TUNED | {"per_device_train_batch_size": 8, "use_liger_kernel": True},
+TUNED = {
+    "gradient_checkpointing": False,
+    "vllm_importance_sampling_correction": False,
+    "per_device_train_batch_size": 8,
+    "vllm_gpu_memory_utilization": 0.15,  # Still room for a whole rollout, and the trainer does not fill the card.
 }
+TRL: dict[str, dict[str, Any]] = {"trl": {}, "trl-tuned": TUNED, "trl-liger": TUNED | {"use_liger_kernel": True}}
 TRL_MICRO_BATCH = {"ragged": 16, "sums": 128, "long": 8}
 
 
@@ -145,6 +147,14 @@ def steady(result: dict[str, Any], metric: str) -> float:
     return statistics.fmean(step[metric] for step in result["steps"][1:])
 
 
+def guards_cost(guarded: dict[str, Any], unguarded: dict[str, Any]) -> str:
+    """Training is left out: no guard acts in it, and its time follows the lengths that were drawn."""
+    runs = [[step["time/step"] - step["time/train"] for step in run["steps"][1:]] for run in (guarded, unguarded)]
+    cost, whole = statistics.fmean(runs[0]) - statistics.fmean(runs[1]), steady(guarded, "time/step")
+    error = sum(statistics.pvariance(run) / max(len(run) - 1, 1) for run in runs) ** 0.5
+    return f"guards cost {cost / whole:.1%} (standard error {error / whole:.1%})"
+
+
 def print_table(results: dict[str, dict[str, Any]]) -> None:
     finished = {run: result for run, result in results.items() if len(result["steps"]) > 1}
     for run, result in finished.items():
@@ -161,8 +171,13 @@ def print_table(results: dict[str, dict[str, Any]]) -> None:
             phases = ("sync", "rollout", "verify", "reward", "train")
             parts.append(" ".join(f"{phase} {steady(result, f'time/{phase}'):.3f}" for phase in phases))
             tokens = steady(result, "trained_tokens")
-            teraflops = 6 * result["parameters"] * tokens / steady(result, "time/train") / 1e12
-            parts.append(f"{tokens:.0f} tokens trained at {teraflops:.0f} TFLOP/s")
+            parts.append(f"{tokens:.0f} tokens trained")
+            if "lora" not in run and not run.startswith("experts"):  # The count assumes that every weight is trained.
+                parts[-1] += (
+                    f" at {6 * result['parameters'] * tokens / steady(result, 'time/train') / 1e12:.0f} TFLOP/s"
+                )
+            if run.endswith("-unguarded") and (guarded := finished.get(run.removesuffix("-unguarded"))):
+                parts.append(guards_cost(guarded, result))
         elif ours := finished.get(f"{run.split(':')[0]}:ours"):
             parts.append(f"swift_rl is {seconds / steady(ours, 'time/step'):.2f}x as fast")
         print(" | ".join(parts), flush=True)
