@@ -2,6 +2,7 @@
 
 import atexit
 import faulthandler
+import json
 import logging
 import os
 import signal
@@ -15,7 +16,7 @@ from typing import Any, NoReturn
 
 from swift_rl.config import Config
 from swift_rl.environment import configure_libraries
-from swift_rl.errors import SwiftRLError
+from swift_rl.errors import SwiftRLError, UsageError
 from swift_rl.reporting import capture_library_output, console_output, create_run_dir
 from swift_rl.trainers.checkpoint_folder import Checkpoint, find_checkpoint
 from swift_rl.trainers.inputs import read_inputs
@@ -56,6 +57,7 @@ def train(config: Config, watchdog: Watchdog) -> int:
             from swift_rl.world import connect_store
         store = connect_store()
         watchdog.connect(store.clone())
+        _check_same_flags(config, store, rank)
 
     resumed = find_checkpoint(config.checkpoint)
     run_dir = _own_run_dir(config, resumed) or _shared_run_dir(config, store, rank)
@@ -88,6 +90,16 @@ def train(config: Config, watchdog: Watchdog) -> int:
         watchdog.connect(None)  # The store may end with the first rank that leaves.
         world.gather(None)
     return 0 if finished else 128 + signal.SIGTERM
+
+
+def _check_same_flags(config: Config, store: Any, rank: int) -> None:
+    """With a stale script on one node, the ranks would hang, or quietly train different things."""
+    own = {name: json.dumps(value, sort_keys=True) for name, value in config.common().items()}
+    if rank == 0:
+        store.set("flags", json.dumps(own))
+    for name, value in json.loads(store.get("flags")).items():
+        if own.get(name) != value:
+            raise UsageError(f"--{name} is {own.get(name)} on rank {rank}, but {value} on rank 0; they must agree")
 
 
 def _own_run_dir(config: Config, resumed: Checkpoint | None) -> Path | None:

@@ -61,7 +61,8 @@ def save_model(folder, model_type="llama", *, tied=False, seed=0, **overrides):
     # save_pretrained writes nothing on ranks other than 0.
     model.config.architectures = [type(model).__name__]
     model.config.to_json_file(folder / "config.json")
-    tensors = {name: tensor.detach().clone() for name, tensor in published(model.named_parameters())}
+    named = model.named_parameters() if model_type == "gpt_oss" else published(model.named_parameters())
+    tensors = {name: tensor.detach().clone() for name, tensor in named}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     save_tokenizer(folder)
     return folder

@@ -105,6 +105,8 @@ def _check_inputs(config: Config) -> None:
         if not exists(model) and not _looks_like_hub_id(model):
             raise UsageError(f"{flag} {model!r}: no such folder")
         if exists(model) and not exists(f"{model}/config.json"):
+            if exists(f"{model}/adapter_config.json"):
+                raise UsageError(f"{flag} {model!r} is an adapter: give its merged folder, or use --adapters")
             raise UsageError(f"{flag} {model!r} is not a model's folder: it holds no config.json")
 
     for flag, texts in (("--dataset", config.data.dataset), ("--val_dataset", config.data.val_dataset)):

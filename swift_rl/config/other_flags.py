@@ -13,7 +13,7 @@ type Treatment = Literal["accepted", "unsupported", "refused"]
 
 # These pick a kernel or a resource, or cannot matter to a run that starts. The notice says what happens instead.
 _ACCEPTED = {
-    "attention runs on PyTorch's own kernels": "attention_backend attn_impl use_flash_attn:bool",
+    "the attention kernel is chosen for the GPU": "attention_backend attn_impl use_flash_attn:bool",
     "kernels and their fusion are chosen automatically": """
         cross_entropy_loss_fusion:bool cross_entropy_fusion_impl gradient_accumulation_fusion:bool
         masked_softmax_fusion:bool bias_dropout_fusion:bool bias_activation_fusion:bool apply_rope_fusion:bool

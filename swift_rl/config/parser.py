@@ -144,6 +144,8 @@ def _remarks(given: dict[str, Any], final: dict[str, Any]) -> Iterator[tuple[str
             "max_completion_length",
             f"a completion gets only what its prompt leaves of the {context} tokens of context",
         )
+    if any(final["moe_aux_loss_coeff"]) and set(final["moe_router_load_balancing_type"]) == {"none"}:
+        yield "moe_aux_loss_coeff", "not used: --moe_router_load_balancing_type is none"
     if "swanlab" in given.get("report_to", ()):
         yield "report_to", "TensorBoard's files are written in place of SwanLab's"
     if not (final["finetune"] or final["mcore_model"] or final["resume_from_checkpoint"]):

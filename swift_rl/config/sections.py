@@ -56,6 +56,13 @@ class Config:
                 values[declared.name] = list(value) if isinstance(value, tuple) else value
         return values
 
+    def common(self) -> dict[str, Any]:
+        """What all ranks must agree on. Free text is left out: a path or a name may well differ between nodes."""
+        flat = self.flat()
+        return {name: flat[name] for name, flag in OPTIONS.items() if flag.kind is not str or flag.choices} | {
+            "reward_funcs": flat["reward_funcs"]
+        }
+
 
 SECTIONS: dict[str, type[Section]] = {
     entry.name: entry.type

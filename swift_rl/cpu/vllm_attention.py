@@ -7,6 +7,8 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from vllm.v1.attention.backends.cpu_attn import CPUAttentionBackend, CPUAttentionBackendImpl
 
+from swift_rl.errors import UsageError
+
 
 class TorchAttention(CPUAttentionBackendImpl):
     def do_kv_cache_update(self, layer: Any, key: Tensor, value: Tensor, cache: Tensor, slots: Tensor) -> None:
@@ -19,7 +21,7 @@ class TorchAttention(CPUAttentionBackendImpl):
         if batch is None:  # vLLM's warm-up pass
             return output.zero_()
         if self.alibi_slopes is not None or self.sinks is not None or self.logits_soft_cap or not batch.causal:
-            raise NotImplementedError("This model's kind of attention needs a GPU")
+            raise UsageError("This model's kind of attention needs a GPU")
         starts = batch.query_start_loc.long()
         query_lengths = starts.diff()
         for length in query_lengths.unique().tolist():

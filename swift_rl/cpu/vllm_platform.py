@@ -4,6 +4,8 @@ from typing import Any
 
 from vllm.platforms.cpu import CpuPlatform
 
+from swift_rl.errors import UsageError
+
 _BLOCK_SIZE = 32
 
 
@@ -21,6 +23,8 @@ class TorchCpuPlatform(CpuPlatform):
 
     @classmethod
     def check_and_update_config(cls, vllm_config: Any) -> None:
+        if vllm_config.parallel_config.enable_expert_parallel:
+            raise UsageError("enable_expert_parallel needs GPUs")
         if vllm_config.parallel_config.worker_cls == "auto":
             vllm_config.parallel_config.worker_cls = "swift_rl.cpu.vllm_worker.TorchCpuWorker"
         cache = vllm_config.cache_config

@@ -161,7 +161,7 @@ def load_architecture(model_dir: Path) -> Architecture:
         raise UsageError(f"{model_dir} is not a Hugging Face model: cannot read config.json ({error})") from error
     model_type = settings.get("model_type") if isinstance(settings, dict) else None
     if not isinstance(model_type, str) or model_type not in FAMILIES:
-        raise UsageError(f"{path}: model_type {model_type!r} cannot be trained; these can: {', '.join(FAMILIES)}")
+        raise UsageError(f"{path}: model_type {model_type!r} is none of Megatron's {', '.join(FAMILIES)}")
     try:
         config = AutoConfig.from_pretrained(model_dir)
     except Exception as error:  # Its checks raise errors of many kinds.
@@ -179,12 +179,11 @@ def load_architecture(model_dir: Path) -> Architecture:
         f"the activation {config.hidden_act}": config.hidden_act != "silu",
         "attention_bias": attention_bias,
         "mlp_bias": getattr(config, "mlp_bias", False),
-        "sliding-window attention": "sliding_attention" in (getattr(config, "layer_types", None) or ()),
+        "sliding-window attention": _has_sliding_window(config),
         f"{rope['rope_type']} RoPE scaling": rope["rope_type"] not in _FIXED_ROPE_TYPES,
         "a partial_rotary_factor": rope.get("partial_rotary_factor", 1) != 1,
     }
     if family.expert_tensors:
-        unsupported["sliding-window attention"] = getattr(config, "sliding_window", None)
         unsupported["layers without experts"] = (
             config.mlp_only_layers or config.decoder_sparse_step != 1 or not config.num_experts
         )
@@ -192,3 +191,9 @@ def load_architecture(model_dir: Path) -> Architecture:
         if present:
             raise UsageError(f"{path}: a model with {feature} cannot be trained")
     return Architecture(family, config, vision)
+
+
+def _has_sliding_window(config: Any) -> bool:
+    if layer_types := getattr(config, "layer_types", None):
+        return "sliding_attention" in layer_types
+    return hasattr(type(config), "sliding_window") and bool(config.sliding_window)  # Others take no notice of it.

@@ -40,7 +40,7 @@ class WeightReader:
 
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._files:
-            raise UsageError(f"{self.folder} has no tensor {name}, which its config.json calls for")
+            raise UsageError(f"{self.folder} has no tensor {name}, which --model's config.json calls for")
         return self._files[name].get_tensor(name)
 
     def trainable(self, name: str) -> Tensor:

@@ -84,6 +84,13 @@ def model_classes(model_dir: Path) -> dict[str, Any]:
     return {name: ModelRegistry.models[name].load_model_cls() for name in names if name in ModelRegistry.models}
 
 
+def _leave_transformers_unchanged() -> None:
+    """To compile a model that it takes from transformers, vLLM would alter the very class that the trainer builds."""
+    from vllm.model_executor.models.transformers.base import Base
+
+    Base._decorate_cls_for_torch_compile = lambda *_, **__: None
+
+
 def _compile_samplers_on_demand() -> None:
     """vLLM would spend half a minute of a cold start on kernels for sampling options that the run does not use."""
     if torch.cuda.is_available():
@@ -120,6 +127,7 @@ class VllmCore:
         for name, model_class in model_classes(Path(arguments["model"])).items():
             ModelRegistry.register_model(name, model_class)
         vllm_media.mend_models()
+        _leave_transformers_unchanged()
         _compile_samplers_on_demand()
         try:
             parsed = EngineArgs(**arguments)
@@ -257,7 +265,9 @@ class VllmCore:
     @property
     def reloads_layers(self) -> bool:
         """Whether kernels rearrange the weights after loading, so that vLLM must build each layer anew, and whole."""
-        return self.config.model_config.is_moe or bool(self.config.model_config.quantization)
+        model = self.config.model_config
+        # gpt-oss's loader writes past the hooks by which vLLM rebuilds a layer.
+        return (model.is_moe and model.hf_config.model_type != "gpt_oss") or bool(model.quantization)
 
     @torch.no_grad()
     def load_weights(self, weights: Iterable[tuple[str, Tensor]]) -> Collection[str]:

@@ -5,6 +5,7 @@ import torch
 
 from swift_rl.errors import UsageError
 from swift_rl.models import TensorMap, load_architecture
+from swift_rl.models.architecture import FAMILIES
 from tests.models.shapes import QWEN2_5_1_5B, QWEN2_5_3B, architecture_of
 
 
@@ -22,8 +23,8 @@ def test_yarn_extends_the_context(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' cannot be trained; these can: llama, qwen2, qwen3"),
-        ({"model_type": ["llama"]}, "cannot be trained"),
+        ({"model_type": "gpt2"}, "'gpt2' is none of Megatron's .*llama"),
+        ({"model_type": ["llama"]}, "is none of"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"model_type": "llama", "attention_bias": True}, "attention_bias"),
@@ -41,6 +42,13 @@ def test_what_cannot_be_trained_is_refused_in_one_line(tmp_path, changes, cause)
         architecture_of(tmp_path, QWEN2_5_3B | changes)
     assert "config.json" in str(refusal.value)
     assert "\n" not in str(refusal.value)
+
+
+def test_a_new_family_s_sliding_window_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setitem(FAMILIES, "mistral", FAMILIES["llama"])
+    with pytest.raises(UsageError, match="sliding-window"):
+        architecture_of(tmp_path, QWEN2_5_3B | {"model_type": "mistral", "sliding_window": 128})
+    assert architecture_of(tmp_path, QWEN2_5_3B | {"model_type": "llama", "sliding_window": 128})
 
 
 @pytest.mark.parametrize("changes", [{"attention_bias": True}, {"use_sliding_window": False, "sliding_window": 128}])

@@ -10,6 +10,7 @@ SETTINGS = {
     "gemma2": {"tied": True, "sliding_window": 4, "attn_logit_softcapping": 0.5, "final_logit_softcapping": 2.0},
     "gemma3_text": {"tied": True, "sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]},
     "gpt2": {"tied": True, "n_inner": 97},  # It has dropout, and sizes that two ranks do not divide.
+    "gpt_oss": {"num_local_experts": 4, "num_experts_per_tok": 2, "sliding_window": 4, "head_dim": 64},
     "granite": {"logits_scaling": 3.0},
     "qwen3_next": {
         "layer_types": ["linear_attention", "full_attention"],
@@ -22,6 +23,7 @@ SETTINGS = {
         "moe_intermediate_size": 16,
         "shared_expert_intermediate_size": 16,
     },
+    "smollm3": {},  # vLLM has no class of its own for it.
 }
 
 

@@ -33,3 +33,21 @@ def test_a_run_moves_from_layout_to_layout(tmp_path):
     assert (manifest["format_version"], manifest["optimizer_steps"]) == (1, 6)
     start, end = (tiny.load_plain(folder).state_dict() for folder in (model, log.parent / "checkpoint-6"))
     assert all(0 < (end[name] - start[name]).abs().max() < 0.1 for name in start)
+
+
+def test_nodes_with_different_flags_are_refused(tmp_path):
+    model, task = tiny.save_model(tmp_path / "model"), tiny.save_task(tmp_path / "task")
+    port, log = warm.free_port(), tmp_path / "console"
+    flags = f"--rlhf_type grpo --model {model} --dataset {task}/train.jsonl --reward_funcs format".split()
+    with log.open("ab") as console:
+        nodes = [
+            warm.start(
+                ["swift_rl", "rlhf", *flags, "--lr", rate, "--output_dir", tmp_path / str(node)],
+                console.fileno(),
+                {"NNODES": 2, "NPROC_PER_NODE": 1, "NODE_RANK": node, "MASTER_PORT": port},
+            )
+            for node, rate in enumerate((0.1, 0.2))
+        ]
+        assert all([node.wait(60) for node in nodes])  # noqa: C419  (both are waited for)
+    assert "error: --lr is 0.2 on rank 1, but 0.1 on rank 0" in log.read_text()
+    assert "error: Rank 1 failed" in log.read_text()

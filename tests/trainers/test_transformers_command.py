@@ -41,13 +41,21 @@ def test_gemma_is_trained_without_a_flag_and_resumes_exactly(tmp_path):
     steps.assert_same_tensors(*weights, tolerance=0)
 
 
+def test_a_model_that_vllm_takes_from_transformers(tmp_path):
+    warm.rlhf(arguments(tmp_path, "smollm3", "--sleep_level 2"))
+    assert_trained(tmp_path)
+
+
 def test_gpt2_is_trained_under_zero3_on_two_ranks(tmp_path):
     warm.rlhf(arguments(tmp_path, "gpt2", "--deepspeed zero3 --sleep_level 2"), ranks=2)
     assert_trained(tmp_path)
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("kind", "flags"), [("gemma3_text", "--offload_model true"), ("gpt2", "--deepspeed zero3")])
+@pytest.mark.parametrize(
+    ("kind", "flags"),
+    [("gemma3_text", "--offload_model true"), ("gpt2", "--deepspeed zero3"), ("smollm3", ""), ("gpt_oss", "")],
+)
 def test_on_a_gpu(tmp_path, kind, flags):
     if "deepspeed" in flags:
         pytest.importorskip("deepspeed")

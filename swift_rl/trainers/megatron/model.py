@@ -110,7 +110,7 @@ class PackedModel(GPTModel):
                 raise UsageError(f"{folder}: {head} differs from the embedding, despite tie_word_embeddings")
             known.add(head)
         if unknown := sorted(name for name in weights.names - known if not name.endswith("rotary_emb.inv_freq")):
-            raise UsageError(f"{folder} has tensors that its config.json has no place for, such as {unknown[0]}")
+            raise UsageError(f"{folder} has tensors that --model's config.json has no place for, such as {unknown[0]}")
         for entry in self.shards.entries:
             for name, shape in self.shards.source_shapes(entry).items():
                 if (tensor := weights.trainable(name)).shape != shape:

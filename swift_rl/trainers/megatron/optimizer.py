@@ -59,7 +59,7 @@ class Optimizer(ABC):
                 if entry.sources[0] not in saved.names:
                     raise UsageError(
                         f"{folder} has no optimizer state for {entry.sources[0]}. "
-                        "Give the run's own --freeze_parameters, or --no_load_optim true"
+                        "Give the run's own --freeze_parameters and --train_backend, or --no_load_optim true"
                     )
                 if (parameter := shards.parameter(entry)) is not None:
                     self._write(parameter, kind, shards.read(entry, saved, torch.device("cpu")).flatten())

@@ -133,7 +133,7 @@ def _load(description: CausalModel, folder: Path, dtype: torch.dtype) -> tuple[A
     except RuntimeError as error:  # Such as a missing expert, which leaves nothing to stack.
         raise UsageError(f"transformers cannot load {folder}, and logs/ says why: {error}") from error
     if missing := report["missing_keys"]:
-        raise UsageError(f"{folder} has no tensor {min(missing)}, which its config.json calls for")
+        raise UsageError(f"{folder} has no tensor {min(missing)}, which --model's config.json calls for")
     for name, found, wanted in report["mismatched_keys"]:
         raise UsageError(f"{folder}: {name} has the shape {tuple(found)}, but the model needs {tuple(wanted)}")
     if unknown := report["unexpected_keys"]:
