@@ -17,7 +17,7 @@ exec megatron rlhf \
     --warn_on_length_cap false \
     --temperature 1.0 \
     --beta 0 \
-    --lr 2e-5 \
+    --lr 6e-5 \
     --lr_decay_style constant \
     --train_iters 12 \
     --logging_steps 1 \
