@@ -173,10 +173,9 @@ class Watchdog:
             self._end_with_stacks(f"ends because rank {rank} made no progress")
         self._ending.acquire()
         time.sleep(2 * TICK)  # Leaves the failed rank time to print its cause.
-        cause = f"Rank {rank} failed; see logs/rank{rank}.log"
         if self._rank == 0 and int(rank) >= int(os.environ.get("LOCAL_WORLD_SIZE", int(rank) + 1)):
-            self._write(f"error: {cause}, or its node's console", self._outputs[:1])
-        self._leave(cause)
+            self._write(f"error: rank {rank} failed; its node's console says why", self._outputs[:1])
+        self._leave(f"Rank {rank} failed; see logs/rank{rank}.log")
 
     def _end_with_stacks(self, reason: str) -> NoReturn:
         self._ending.acquire()

@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NoReturn
 
-from swift_rl.config import Config
+from swift_rl.config import Config, read_deepspeed
 from swift_rl.environment import configure_libraries
 from swift_rl.errors import SwiftRLError, UsageError
 from swift_rl.reporting import capture_library_output, console_output, create_run_dir
@@ -57,9 +57,10 @@ def train(config: Config, watchdog: Watchdog) -> int:
             from swift_rl.world import connect_store
         store = connect_store()
         watchdog.connect(store.clone())
-        _check_same_flags(config, store, rank)
 
     resumed = find_checkpoint(config.checkpoint)
+    if store is not None:
+        _check_same_job(config, resumed, store, rank)
     run_dir = _own_run_dir(config, resumed) or _shared_run_dir(config, store, rank)
     log_file = run_dir / "logs" / f"rank{rank}.log"
     console = capture_library_output(log_file, logging.INFO if rank == 0 else logging.ERROR)
@@ -92,14 +93,18 @@ def train(config: Config, watchdog: Watchdog) -> int:
     return 0 if finished else 128 + signal.SIGTERM
 
 
-def _check_same_flags(config: Config, store: Any, rank: int) -> None:
+def _check_same_job(config: Config, resumed: Checkpoint | None, store: Any, rank: int) -> None:
     """With a stale script on one node, the ranks would hang, or quietly train different things."""
-    own = {name: json.dumps(value, sort_keys=True) for name, value in config.common().items()}
+    facts = {f"--{name}": value for name, value in config.common().items()}
+    choice = config.trainer.deepspeed
+    facts["The ZeRO stage"] = choice and read_deepspeed(choice)["zero_optimization"]["stage"]
+    facts["The step to start from"] = resumed.manifest["step"] if resumed else 0
+    own = {name: json.dumps(value, sort_keys=True) for name, value in facts.items()}
     if rank == 0:
-        store.set("flags", json.dumps(own))
-    for name, value in json.loads(store.get("flags")).items():
+        store.set("job", json.dumps(own))
+    for name, value in json.loads(store.get("job")).items():
         if own.get(name) != value:
-            raise UsageError(f"--{name} is {own.get(name)} on rank {rank}, but {value} on rank 0; they must agree")
+            raise UsageError(f"{name} is {own.get(name)} on rank {rank}, but {value} on rank 0; they must agree")
 
 
 def _own_run_dir(config: Config, resumed: Checkpoint | None) -> Path | None:

@@ -12,6 +12,13 @@ from swift_rl.config.reward_models import JudgeConfig
 from swift_rl.config.rollout import GuardConfig, SamplingConfig, VllmConfig
 from swift_rl.config.training import OptimizerConfig, ParallelConfig, TrainerConfig
 
+_LOCAL_FLAGS = {
+    *("model", "ref_model", "adapters", "ref_adapters", "mcore_model", "resume_from_checkpoint", "reward_model"),
+    *("dataset", "val_dataset", "external_plugins", "deepspeed", "vllm_engine_kwargs", "vllm_speculative_config"),
+    *("output_dir", "tensorboard_dir", "wandb_project", "wandb_exp_name"),
+}
+"""These may hold a path, or a name with the time in it, and so differ between nodes."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Config:
@@ -57,11 +64,8 @@ class Config:
         return values
 
     def common(self) -> dict[str, Any]:
-        """What all ranks must agree on. Free text is left out: a path or a name may well differ between nodes."""
-        flat = self.flat()
-        return {name: flat[name] for name, flag in OPTIONS.items() if flag.kind is not str or flag.choices} | {
-            "reward_funcs": flat["reward_funcs"]
-        }
+        """The flags on which all ranks must agree."""
+        return {name: value for name, value in self.flat().items() if name not in _LOCAL_FLAGS}
 
 
 SECTIONS: dict[str, type[Section]] = {

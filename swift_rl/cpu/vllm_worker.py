@@ -5,11 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import _custom_ops
+from vllm.model_executor.layers.mamba.ops.cpu import gdn_attention
 from vllm.v1.sample import rejection_sampler
 from vllm.v1.sample.ops.topk_topp_sampler import TopKTopPSampler
 from vllm.v1.worker.cpu_worker import CPUWorker
 
-from swift_rl.cpu import vllm_routes, vllm_speculation
+from swift_rl.cpu import vllm_delta_net, vllm_routes, vllm_speculation
 
 
 def _compute_slots(starts: Tensor, positions: Tensor, block_table: Tensor, slots: Tensor, block_size: int) -> None:
@@ -34,6 +35,9 @@ rejection_sampler.expand_batch_to_tokens = vllm_speculation.expand
 # vLLM's CPU route ignores every seed in a batch once one request has none.
 TopKTopPSampler.forward_cpu = TopKTopPSampler.forward_native
 vllm_routes.report_routes()
+gdn_attention.register_cpu_gdn_attention_ops = lambda: None
+torch.ops.vllm.cpu_gdn_attention_core = vllm_delta_net.attend  # type: ignore[attr-defined]
+torch.cpu._is_amx_tile_supported = lambda: False  # vLLM's kernels for it are among the compiled ones.
 
 
 class TorchCpuWorker(CPUWorker):

@@ -194,6 +194,8 @@ def load_architecture(model_dir: Path) -> Architecture:
 
 
 def _has_sliding_window(config: Any) -> bool:
-    if layer_types := getattr(config, "layer_types", None):
-        return "sliding_attention" in layer_types
-    return hasattr(type(config), "sliding_window") and bool(config.sliding_window)  # Others take no notice of it.
+    """A model takes notice only of the settings that its class declares."""
+    if "sliding_attention" in (getattr(config, "layer_types", None) or ()):
+        return True
+    kind = type(config)
+    return hasattr(kind, "sliding_window") and not hasattr(kind, "layer_types") and bool(config.sliding_window)

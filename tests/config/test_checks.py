@@ -96,3 +96,15 @@ def test_model_parallel_ranks_are_not_data_parallel():
         check_batch(config, 16)
     with pytest.raises(UsageError, match="parallel size, 4, must divide"):
         check_batch(config, 6)
+
+
+def test_an_adapter_given_as_the_model_is_named(tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    flags = f"--rlhf_type grpo --model {tmp_path} --dataset org/rows --reward_funcs format"
+    with pytest.raises(UsageError, match="is an adapter"):
+        check_launch(parse_args(flags.split()), 1)
+
+
+def test_a_balancing_coefficient_without_a_loss_gets_a_notice():
+    flags = "--rlhf_type grpo --model org/model --moe_aux_loss_coeff 0.01 --moe_router_load_balancing_type none"
+    assert [note for note in parse_args(flags.split()).notices if note.startswith("--moe_aux_loss_coeff: not used")]

@@ -31,6 +31,11 @@ def test_yarn_extends_the_context(tmp_path):
         ({"model_type": "qwen3", "attention_bias": True}, "attention_bias"),
         ({"model_type": "llama", "mlp_bias": True}, "mlp_bias"),
         ({"use_sliding_window": True, "sliding_window": 128, "max_window_layers": 3}, "sliding-window"),
+        (
+            {"model_type": "qwen3_moe", "use_sliding_window": True, "sliding_window": 4}
+            | {"num_hidden_layers": 2, "layer_types": ["full_attention"] * 2},
+            "sliding-window",
+        ),
         ({"rope_scaling": {"type": "dynamic", "factor": 2.0}}, "dynamic RoPE"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ({"rope_scaling": {"type": "linear"}}, "not a valid qwen2 configuration.*factor"),

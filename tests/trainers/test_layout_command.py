@@ -50,4 +50,4 @@ def test_nodes_with_different_flags_are_refused(tmp_path):
         ]
         assert all([node.wait(60) for node in nodes])  # noqa: C419  (both are waited for)
     assert "error: --lr is 0.2 on rank 1, but 0.1 on rank 0" in log.read_text()
-    assert "error: Rank 1 failed" in log.read_text()
+    assert "error: rank 1 failed; its node" in log.read_text()

@@ -41,8 +41,9 @@ def test_gemma_is_trained_without_a_flag_and_resumes_exactly(tmp_path):
     steps.assert_same_tensors(*weights, tolerance=0)
 
 
-def test_a_model_that_vllm_takes_from_transformers(tmp_path):
-    warm.rlhf(arguments(tmp_path, "smollm3", "--sleep_level 2"))
+@pytest.mark.parametrize("kind", ["smollm3", "qwen3_next"])
+def test_a_hybrid_and_a_model_that_vllm_takes_from_transformers(tmp_path, kind):
+    warm.rlhf(arguments(tmp_path, kind, "--sleep_level 2"))
     assert_trained(tmp_path)
 
 
