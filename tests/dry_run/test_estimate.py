@@ -58,11 +58,12 @@ def test_the_measured_runs_keep_their_settings_and_are_foreseen(models, run, lev
     assert (plan.sleep_level, plan.offload_model, plan.offload_optimizer) == (level, False, False)
     assert (plan.pack.tokens, round(plan.kv_cache_bytes / GIB, 2)) == (tokens, kv_gib)
     measured = int(
-        re.search(rf"^\| {run} \|(?: [\d.,]+ \|){{6}} (\d+) \|", (DOCS / "performance.md").read_text(), re.M)[1]
+        re.search(
+            rf"^\| {run} \|(?: [\d.,]+ \|){{6}} (\d+) \| [\d.]+ \|$", (DOCS / "performance.md").read_text(), re.M
+        )[1]
     )
     assert measured < peak < (measured + 4 if run == "`sums`" else 1.15 * measured)
-    if "ragged" in run:  # The page's table of errors has these two.
-        assert f"| {peak:.1f}, +" in (DOCS / "dry_run.md").read_text()
+    assert f"| {run} | {peak:.1f} | {peak / measured - 1:+.0%} |" in (DOCS / "dry_run.md").read_text()
 
 
 def test_each_phase_holds_what_the_turns_leave_there(models):

@@ -23,8 +23,8 @@ def test_yarn_extends_the_context(tmp_path):
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is none of Megatron's .*llama"),
-        ({"model_type": ["llama"]}, "is none of"),
+        ({"model_type": "gpt2"}, f"'gpt2' is none of Megatron's {', '.join(FAMILIES)}$"),
+        ({"model_type": ["llama"]}, "is none of Megatron's"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantised"),
         ({"hidden_act": "gelu"}, "activation gelu"),
         ({"model_type": "llama", "attention_bias": True}, "attention_bias"),

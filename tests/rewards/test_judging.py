@@ -71,9 +71,10 @@ def test_columns_fill_the_instructions_but_not_the_conversation():
         check_placeholders(instructions, ["gold"])
 
 
-def test_reward_models_need_no_function_and_come_after_them(tmp_path):
-    (tmp_path / "rubric.md").write_text("Be strict.")
-    flags = ["--reward_model", "org/rm", URL, "--judge_prompt", str(tmp_path / "rubric.md")]
+@pytest.mark.parametrize("rubric", ["rubric.txt", "rubric.md"])
+def test_reward_models_need_no_function_and_come_after_them(tmp_path, rubric):
+    (tmp_path / rubric).write_text("Be strict.")
+    flags = ["--reward_model", "org/rm", URL, "--judge_prompt", str(tmp_path / rubric)]
     config = parse_args([*MINIMAL[:-2], *flags])
     check_launch(config, 1)
     assert (config.reward.reward_model_plugin, config.reward.reward_weights) == (("default", "genrm"), (1, 1))
