@@ -173,9 +173,8 @@ def print_table(results: dict[str, dict[str, Any]]) -> None:
             tokens = steady(result, "trained_tokens")
             parts.append(f"{tokens:.0f} tokens trained")
             if "lora" not in run and not run.startswith("experts"):  # The count assumes that every weight is trained.
-                parts[-1] += (
-                    f" at {6 * result['parameters'] * tokens / steady(result, 'time/train') / 1e12:.0f} TFLOP/s"
-                )
+                teraflops = 6 * result["parameters"] * tokens / steady(result, "time/train") / 1e12
+                parts[-1] += f" at {teraflops:.0f} TFLOP/s"
             if run.endswith("-unguarded") and (guarded := finished.get(run.removesuffix("-unguarded"))):
                 parts.append(guards_cost(guarded, result))
         elif ours := finished.get(f"{run.split(':')[0]}:ours"):

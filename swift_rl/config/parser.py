@@ -9,11 +9,10 @@ from typing import Any
 from swift_rl.config.arguments import Arguments, read_arguments
 from swift_rl.config.conversations import add_gym_reward, conversation_remarks
 from swift_rl.config.other_flags import OTHER_FLAGS, Treatment
-from swift_rl.config.sections import OPTIONS, SECTIONS, Config
+from swift_rl.config.sections import OPTIONS, PATH_LISTS, PATHS, SECTIONS, Config
 from swift_rl.config.values import BOOLEANS, names_a_file, read_text
 from swift_rl.errors import UsageError
 
-_PATHS = ("model", "ref_model", "output_dir", "mcore_model", "resume_from_checkpoint", "tensorboard_dir", "deepspeed")
 _LORA_LEARNING_RATE = 1e-4
 _ADAPTER_SETTINGS = ("lora_rank", "lora_alpha", "use_rslora", "target_modules")
 
@@ -77,8 +76,8 @@ def _build_sections(values: dict[str, Any]) -> dict[str, Any]:
 def _settle_paths(values: dict[str, Any]) -> None:
     # No shell has expanded a `~` that comes from a config file or follows an `=`.
     expand = os.path.expanduser
-    values |= {name: expand(values[name]) for name in _PATHS if name in values}
-    for name in ("external_plugins", "reward_model", "adapters", "ref_adapters"):
+    values |= {name: expand(values[name]) for name in PATHS if name in values}
+    for name in PATH_LISTS:
         values[name] = tuple(map(expand, values.get(name, ())))
     if "model" not in values:
         values |= _model_of_checkpoint(values) | values

@@ -12,10 +12,12 @@ from swift_rl.config.reward_models import JudgeConfig
 from swift_rl.config.rollout import GuardConfig, SamplingConfig, VllmConfig
 from swift_rl.config.training import OptimizerConfig, ParallelConfig, TrainerConfig
 
+PATHS = ("model", "ref_model", "output_dir", "mcore_model", "resume_from_checkpoint", "tensorboard_dir", "deepspeed")
+PATH_LISTS = ("external_plugins", "reward_model", "adapters", "ref_adapters")
 _LOCAL_FLAGS = {
-    *("model", "ref_model", "adapters", "ref_adapters", "mcore_model", "resume_from_checkpoint", "reward_model"),
-    *("dataset", "val_dataset", "external_plugins", "deepspeed", "vllm_engine_kwargs", "vllm_speculative_config"),
-    *("output_dir", "tensorboard_dir", "wandb_project", "wandb_exp_name"),
+    *PATHS,
+    *PATH_LISTS,
+    *("dataset", "val_dataset", "vllm_engine_kwargs", "vllm_speculative_config", "wandb_project", "wandb_exp_name"),
 }
 """These may hold a path, or a name with the time in it, and so differ between nodes."""
 

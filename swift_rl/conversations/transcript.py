@@ -48,6 +48,7 @@ class Transcript:
         self._context = Prompt(prompt.id, prompt.token_ids, media=prompt.media)
         self._images = list(prompt.columns.get("images", ()))
         self._text = template.render(prompt.messages, prompt.columns.get("tools"))
+        self._decode = template.text_of
         self._continues = False
         self.turns: list[Turn] = []
         self.was_cut = False
@@ -190,9 +191,6 @@ class Transcript:
             for piece in (after, after + text, text)
         )
         return np.array(both[len(anchor) :] if both[: len(anchor)] == anchor else alone, np.int32)
-
-    def _decode(self, ids: Any) -> str:
-        return self._template.text_of(ids)
 
 
 def _split(messages: Any) -> tuple[list[Message], str | None]:

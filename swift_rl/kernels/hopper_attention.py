@@ -41,6 +41,13 @@ def _at(tensor, places, width: tl.constexpr):
 
 
 @triton.jit
+def _load_rows(query, first_query, queries, rows, key_heads: tl.constexpr, group: tl.constexpr, width: tl.constexpr):
+    """Some rows of a segment's queries, their places, and which of them exist. The others are zero."""
+    places, inside = _places(first_query, rows, key_heads, group), rows < queries * group
+    return tl.load(_at(query, places, width), inside[:, None], 0.0), places, inside
+
+
+@triton.jit
 def _forward(
     query, key, value, out, normalisers, query_bounds, key_bounds,
     key_heads: tl.constexpr, group: tl.constexpr, width: tl.constexpr, row_block: tl.constexpr, key_block: tl.constexpr,
@@ -51,9 +58,8 @@ def _forward(
         return
     first_key, keys = _segment(key_bounds)
     rows = first_row + tl.arange(0, row_block)
-    places, inside = _places(first_query, rows, key_heads, group), rows < queries * group
+    q, places, inside = _load_rows(query, first_query, queries, rows, key_heads, group, width)
     last_seen = keys - queries + rows // group
-    q = tl.load(_at(query, places, width), inside[:, None], 0.0)
     peak, mass = tl.full([row_block], -float("inf"), tl.float32), tl.zeros([row_block], tl.float32)
     total = tl.zeros([row_block, width], tl.float32)
     for start in range(0, tl.minimum(keys, keys - queries + tl.cdiv(first_row + row_block, group)), key_block):
@@ -82,9 +88,8 @@ def _query_gradient(
         return
     first_key, keys = _segment(key_bounds)
     rows = first_row + tl.arange(0, row_block)
-    places, inside = _places(first_query, rows, key_heads, group), rows < queries * group
+    q, places, inside = _load_rows(query, first_query, queries, rows, key_heads, group, width)
     last_seen = keys - queries + rows // group
-    q = tl.load(_at(query, places, width), inside[:, None], 0.0)
     up = tl.load(_at(upstream, places, width), inside[:, None], 0.0)
     baseline = tl.sum(up.to(tl.float32) * tl.load(_at(out, places, width), inside[:, None], 0.0).to(tl.float32), 1)
     tl.store(baselines + places, baseline, inside)
@@ -118,8 +123,7 @@ def _key_gradient(
     of_keys, of_values = tl.zeros([key_block, width], tl.float32), tl.zeros([key_block, width], tl.float32)
     for start in range(tl.maximum(0, first_column - (keys - queries)) * group, queries * group, row_block):
         rows = start + tl.arange(0, row_block)
-        places, inside = _places(first_query, rows, key_heads, group), rows < queries * group
-        q = tl.load(_at(query, places, width), inside[:, None], 0.0)
+        q, places, inside = _load_rows(query, first_query, queries, rows, key_heads, group, width)
         up = tl.load(_at(upstream, places, width), inside[:, None], 0.0)
         normaliser, baseline = tl.load(normalisers + places, inside, 0.0), tl.load(baselines + places, inside, 0.0)
         weights = tl.exp2(tl.dot(k, q.T) * (_LOG2_E * width**-0.5) - normaliser[None, :])

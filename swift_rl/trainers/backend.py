@@ -109,3 +109,10 @@ def check_frozen(unmatched: Sequence[str], trained: Collection[object]) -> None:
         logger.warning("--freeze_parameters: this model has nothing named %s", ", ".join(unmatched))
     if not trained:
         raise UsageError("--freeze_parameters leaves nothing to train")
+
+
+def missing_state(folder: Path, name: str) -> UsageError:
+    return UsageError(
+        f"{folder} has no optimizer state for {name}. "
+        "Give the run's own --freeze_parameters and --train_backend, or --no_load_optim true"
+    )

@@ -73,7 +73,8 @@ class Sampler:
         places, mine = sorted(place for share in of_engine for place in share), shares[self.world.rank]
         if self.template.media:
             with self.phases("rollout"):
-                self._compare_media(prompts)
+                if self.world.size > 1:
+                    self._compare_media(prompts)
                 self._decode_media(prompts[place // group_size] for place in places)
         for attempt in range(2):
             scoring = self.scorer.start(step, self.total_steps)

@@ -13,9 +13,8 @@ from megatron.core.optimizer import get_megatron_optimizer
 from torch import Tensor
 
 from swift_rl.config import OptimizerConfig
-from swift_rl.errors import UsageError
 from swift_rl.models import TensorMap, WeightReader
-from swift_rl.trainers.backend import MOMENTS
+from swift_rl.trainers.backend import MOMENTS, missing_state
 from swift_rl.trainers.megatron.model import PackedModel
 
 
@@ -57,10 +56,7 @@ class Optimizer(ABC):
             saved = WeightReader(folder / kind)
             for entry in self._model.trained:
                 if entry.sources[0] not in saved.names:
-                    raise UsageError(
-                        f"{folder} has no optimizer state for {entry.sources[0]}. "
-                        "Give the run's own --freeze_parameters and --train_backend, or --no_load_optim true"
-                    )
+                    raise missing_state(folder, entry.sources[0])
                 if (parameter := shards.parameter(entry)) is not None:
                     self._write(parameter, kind, shards.read(entry, saved, torch.device("cpu")).flatten())
         self.steps_taken = steps_taken

@@ -12,9 +12,9 @@ from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
 
 from swift_rl.config import OptimizerConfig
-from swift_rl.errors import SwiftRLError, UsageError
+from swift_rl.errors import SwiftRLError
 from swift_rl.models import WeightReader
-from swift_rl.trainers.backend import MOMENTS
+from swift_rl.trainers.backend import MOMENTS, missing_state
 from swift_rl.trainers.offload import Offloader
 from swift_rl.trainers.transformers.model import PaddedModel
 from swift_rl.world import World
@@ -68,10 +68,7 @@ class Optimizer(ABC):
         for kind in sorted(set(kinds) & set(self.state_kinds)):
             saved = WeightReader(folder / kind)
             if missing := self._trained.keys() - saved.names:
-                raise UsageError(
-                    f"{folder} has no optimizer state for {min(missing)}. "
-                    "Give the run's own --freeze_parameters and --train_backend, or --no_load_optim true"
-                )
+                raise missing_state(folder, min(missing))
             for name, parameter in self._trained.items():
                 self._write(parameter, kind, saved[name])
         self._set_steps(steps_taken)
