@@ -8,6 +8,8 @@ from swift_rl.trainers.layout import layers_per_stage
 from swift_rl.trainers.lora import LoraStart
 
 GIB = 2**30
+SYNC_BUCKET_BYTES = GIB // 16
+"""Enough to make a collective's latency a small part of its time."""
 _LOGIT_CHUNK_BYTES = GIB
 _UNEVEN_ROUTING = 1.25
 """An allowance for a rank whose experts get more than their share of tokens."""

@@ -2,10 +2,12 @@
 
 import os
 from pathlib import Path
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 
 from swift_rl.models import WeightReader
 from tests import tiny
@@ -106,10 +108,23 @@ def test_scores_equal_plain_transformers(world, layout):
             np.testing.assert_allclose(scores.entropy, torch.special.entr(logits.softmax(-1)).sum(-1), atol=1e-4)
 
 
-def test_every_rank_exports_what_was_loaded(world, layout):
+def test_every_rank_exports_what_was_loaded_in_buckets_of_any_size(world, layout):
+    from swift_rl.trainers.megatron import shards
+
     saved = WeightReader(FOLDER / "qwen3")
-    exported = steps.copied(steps.make_policy(world, saved.folder, **layout).backend.export_weights())
-    torch.testing.assert_close(exported, {name: saved[name] for name in saved.names}, rtol=0, atol=0)
+    backend, collectives = steps.make_policy(world, saved.folder, **layout).backend, []
+    for size in (1, 2**17, shards.SYNC_BUCKET_BYTES):
+        with (
+            patch.object(shards, "SYNC_BUCKET_BYTES", size),
+            patch.object(dist, "broadcast", wraps=dist.broadcast) as broadcast,
+            patch.object(dist, "all_gather_into_tensor", wraps=dist.all_gather_into_tensor) as gather,
+        ):
+            exported = steps.copied(backend.export_weights())
+        torch.testing.assert_close(exported, {name: saved[name] for name in saved.names}, rtol=0, atol=0)
+        collectives.append(broadcast.call_count + gather.call_count)
+    # The whole model fits the largest bucket: one gather within this stage, and one broadcast from each.
+    assert collectives[-1] == (TP in layout) + layout.get(PP, 0)
+    assert collectives[0] > collectives[1] > collectives[2] or collectives == [0, 0, 0]
 
 
 @pytest.mark.parametrize("lean", [False, True], ids=["Megatron's", "lean"])

@@ -96,10 +96,8 @@ class Lora(AdapterSwitch[_Updates]):
 
     def export_adapter(self) -> Iterator[tuple[str, Tensor]]:
         """Under PEFT's names. Every rank must consume this."""
-        shards = self._model.shards
-        for entry in self._model.trained:
-            own = shards.parameter(entry)
-            yield from shards.gather(entry, None if own is None else own.detach(), self._model.config.params_dtype)
+        model = self._model
+        return model.shards.gather(model.trained, lambda _, factor: factor, model.config.params_dtype)
 
     @torch.no_grad()
     def merged(self, weight: Tensor) -> Tensor:

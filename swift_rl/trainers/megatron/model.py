@@ -120,12 +120,8 @@ class PackedModel(GPTModel):
                 parameter.copy_(self.shards.read(entry, weights, self.device))
 
     def export_weights(self, change: Callable[[Tensor], Tensor] = lambda shard: shard) -> Iterator[tuple[str, Tensor]]:
-        """Every rank must consume this: each tensor is gathered as it is reached."""
-        for entry in self.shards.entries:
-            shard = self.shards.parameter(entry)
-            yield from self.shards.gather(
-                entry, None if shard is None else change(shard).detach(), self.config.params_dtype
-            )
+        """Every rank must consume this: tensors are gathered as they are reached."""
+        return self.shards.gather(self.shards.entries, lambda _, shard: change(shard), self.config.params_dtype)
 
     def freeze(self, prefixes: Sequence[str]) -> list[str]:
         """Freezes tensors by Megatron's name or Hugging Face's. Returns the prefixes that matched nothing."""

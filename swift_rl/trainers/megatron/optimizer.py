@@ -38,17 +38,17 @@ class Optimizer(ABC):
         return (*MOMENTS, "master") if self._model.config.bf16 else MOMENTS
 
     def export_state(self, kind: str) -> Iterator[tuple[str, Tensor]]:
-        """Every rank must consume this: each tensor is gathered as it is reached."""
-        shards = self._model.shards
-        for entry in self._model.trained:
-            state = None
-            if (parameter := shards.parameter(entry)) is not None:
-                state = torch.zeros_like(parameter, dtype=torch.float32)
-                if (held := self._read(parameter, kind)) is not None:
-                    state.view(-1)[held[0]] = held[1]
-                if self._sharded:
-                    dist.all_reduce(state, group=_ranks_with_a_copy(entry))
-            yield from shards.gather(entry, state, torch.float32)
+        """Every rank must consume this: tensors are gathered as they are reached."""
+
+        def state_of(entry: TensorMap, parameter: Tensor) -> Tensor:
+            state = torch.zeros_like(parameter, dtype=torch.float32)
+            if (held := self._read(parameter, kind)) is not None:
+                state.view(-1)[held[0]] = held[1]
+            if self._sharded:
+                dist.all_reduce(state, group=_ranks_with_a_copy(entry))
+            return state
+
+        return self._model.shards.gather(self._model.trained, state_of, torch.float32)
 
     def load_state(self, folder: Path, kinds: list[str], steps_taken: int) -> None:
         shards = self._model.shards

@@ -1,7 +1,8 @@
 """Where each of a model's tensors lives under model parallelism, and how it is made whole again."""
 
-from collections.abc import Sequence
-from itertools import accumulate, batched
+import math
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate, batched, groupby
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from megatron.core import parallel_state
 from torch import Tensor
 
 from swift_rl.models import Architecture, TensorMap, WeightReader
+from swift_rl.trainers.footprint import SYNC_BUCKET_BYTES
 
 _EMBEDDING, _OUTPUT_LAYER = "embedding.word_embeddings.weight", "output_layer.weight"
 
@@ -66,22 +68,61 @@ class Shards:
         sources = [weights[name] for name in entry.sources]
         return entry.shard(sources, self._tensor_group.rank(), self._tensor_group.size(), device)
 
-    def gather(self, entry: TensorMap, shard: Tensor | None, dtype: torch.dtype) -> list[tuple[str, Tensor]]:
-        """The whole Hugging Face tensors, from each rank's shard. All ranks must call this in step."""
-        shape, stage = self._shapes[entry.megatron], self._stages[entry.megatron]
-        if stage != self._pipeline_group.rank():
-            whole = torch.empty(shape, dtype=dtype, device=self._device)
-        else:
-            assert shard is not None
-            whole = shard
-            group = self._expert_group if entry.by_expert else self._tensor_group
-            if (entry.by_expert or entry.split_dim is not None) and (ranks := group.size()) > 1:
-                whole = shard.new_empty(ranks * len(shard), *shard.shape[1:])
-                dist.all_gather_into_tensor(whole, shard, group=group)
-                whole = torch.cat(whole.chunk(ranks), dim=1) if entry.split_dim else whole[: shape[0]]
-        if self._pipeline_group.size() > 1:
-            dist.broadcast(whole, group=self._pipeline_group, group_src=stage)
-        return entry.split(whole)
+    def gather(
+        self, entries: Sequence[TensorMap], shard_of: Callable[[TensorMap, Tensor], Tensor], dtype: torch.dtype
+    ) -> Iterator[tuple[str, Tensor]]:
+        """The whole Hugging Face tensors, from what `shard_of` makes of each rank's parameter.
+
+        All ranks must consume this in step. Tensors travel in buckets, so that small ones share a collective.
+        """
+        for stage, bucket in self._buckets(entries, dtype):
+            shapes = [self._shapes[entry.megatron] for entry in bucket]
+            wholes = []
+            if stage == self._pipeline_group.rank():
+                shards = [shard_of(entry, self._parameters[entry.megatron]).detach() for entry in bucket]
+                wholes = self._joined(bucket, shards)
+            if self._pipeline_group.size() > 1:
+                sizes = [math.prod(shape) for shape in shapes]
+                flat = _flatten(wholes) if wholes else torch.empty(sum(sizes), dtype=dtype, device=self._device)
+                dist.broadcast(flat, group=self._pipeline_group, group_src=stage)
+                wholes = [part.view(shape) for part, shape in zip(flat.split(sizes), shapes, strict=True)]
+            for entry, whole in zip(bucket, wholes, strict=True):
+                yield from entry.split(whole)
+
+    def _buckets(self, entries: Sequence[TensorMap], dtype: torch.dtype) -> Iterator[tuple[int, list[TensorMap]]]:
+        """Runs of tensors from one stage. One that is larger than a bucket goes alone."""
+
+        def size(entry: TensorMap) -> int:
+            return math.prod(self._shapes[entry.megatron]) * dtype.itemsize
+
+        for stage, run in groupby(entries, key=lambda entry: self._stages[entry.megatron]):
+            bucket: list[TensorMap] = []
+            held = 0
+            for entry in run:
+                if bucket and held + size(entry) > SYNC_BUCKET_BYTES:
+                    yield stage, bucket
+                    bucket, held = [], 0
+                bucket.append(entry)
+                held += size(entry)
+            yield stage, bucket
+
+    def _joined(self, entries: list[TensorMap], shards: list[Tensor]) -> list[Tensor]:
+        """One collective for all that tensor parallelism divides, and one for the experts."""
+        wholes = list(shards)
+        divided = [place for place, entry in enumerate(entries) if entry.split_dim is not None and not entry.by_expert]
+        experts = [place for place, entry in enumerate(entries) if entry.by_expert]
+        for group, places in ((self._tensor_group, divided), (self._expert_group, experts)):
+            if not places or group.size() == 1:
+                continue
+            own = _flatten([shards[place] for place in places])
+            by_rank = own.new_empty(group.size(), len(own))
+            dist.all_gather_into_tensor(by_rank.view(-1), own, group=group)
+            for place, pieces in zip(places, by_rank.split([shards[p].numel() for p in places], dim=1), strict=True):
+                entry = entries[place]
+                dim = 0 if entry.by_expert else entry.split_dim or 0
+                padded = pieces.unflatten(1, shards[place].shape).movedim(0, dim).flatten(dim, dim + 1)
+                wholes[place] = padded[: self._shapes[entry.megatron][0]]
+        return wholes
 
     def _whole_shape(self, entry: TensorMap) -> list[int]:
         shape = list(self._parameters[entry.megatron].shape)
@@ -92,6 +133,11 @@ class Shards:
         elif entry.split_dim is not None:
             shape[entry.split_dim] *= self._tensor_group.size()
         return shape
+
+
+def _flatten(tensors: list[Tensor]) -> Tensor:
+    """A tensor that goes alone may be huge, and is not copied."""
+    return tensors[0].reshape(-1) if len(tensors) == 1 else torch.cat([tensor.reshape(-1) for tensor in tensors])
 
 
 def _renumbered(name: str, first_layer: int) -> str:
