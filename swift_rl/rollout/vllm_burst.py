@@ -28,15 +28,40 @@ def can_burst(config: Any, runner: Any) -> bool:
     )
 
 
-class Bursts:
-    def __init__(self, runner: Any, scheduler: Any, length: int) -> None:
-        self._runner, self._scheduler, self.length = runner, scheduler, length
-        self._graph: Any = None
-        self._replay, self._sample_once = runner.cudagraph_manager.run_fullgraph, runner.sample_tokens
-        runner.cudagraph_manager.run_fullgraph, runner.sample_tokens = self._note_graph, self._sample_tokens
+class BurstScheduling:
+    """What vLLM's scheduler does differently, so that a turn can be `length` tokens."""
+
+    def __init__(self, scheduler: Any, length: int) -> None:
+        self._scheduler, self.length = scheduler, length
+        self._is_decode_turn = False
         scheduler.num_lookahead_tokens = length - 1  # Reserves cache slots for the further tokens.
+        self._schedule_freely, scheduler.schedule = scheduler.schedule, self._schedule
         self._take_singly = scheduler._update_request_with_output
         scheduler._update_request_with_output = self._take_tokens
+
+    def book(self, request_ids: list[str], slots: np.ndarray) -> int:
+        """How many further steps these decoding requests take in this turn, given the cache slots that each has."""
+        requests = [self._scheduler.requests[request_id] for request_id in request_ids]
+        computed = np.array([request.num_computed_tokens for request in requests])
+        ends = np.array([request.num_prompt_tokens + request.max_tokens for request in requests])
+        room = np.minimum(slots, self._scheduler.max_model_len - 1) - computed
+        steps = max(0, int(min(self.length - 1, room.min(), (ends - 1 - computed).max())))
+        for request in requests:
+            request.num_computed_tokens += steps
+            request.num_output_placeholders += steps
+        return steps
+
+    def _schedule(self, *args: Any) -> Any:
+        """A turn with a prefill has no burst. So requests that wait for room join on every other turn, not on each."""
+        scheduler, seats = self._scheduler, self._scheduler.max_num_running_reqs
+        if self._is_decode_turn and scheduler.running:
+            scheduler.max_num_running_reqs = len(scheduler.running)
+        turn = self._schedule_freely(*args)
+        scheduler.max_num_running_reqs = seats
+        # A turn that spends its whole token budget has left requests behind for which there is room.
+        requests, tokens = len(turn.num_scheduled_tokens), turn.total_num_scheduled_tokens
+        self._is_decode_turn = self.length > 1 and requests < tokens < scheduler.max_num_scheduled_tokens
+        return turn
 
     def _take_tokens(self, request: Any, tokens: list[int]) -> tuple[list[int], bool]:
         """vLLM would append and check each token in turn. It now gets them from the first that may be the last."""
@@ -50,6 +75,16 @@ class Bursts:
         rest, stopped = self._take_singly(request, tokens[len(plain) :])
         return plain + rest, stopped
 
+
+class Bursts:
+    """The model runner's part: the further steps themselves."""
+
+    def __init__(self, runner: Any, scheduling: BurstScheduling) -> None:
+        self._runner, self.scheduling = runner, scheduling
+        self._graph: Any = None
+        self._replay, self._sample_once = runner.cudagraph_manager.run_fullgraph, runner.sample_tokens
+        runner.cudagraph_manager.run_fullgraph, runner.sample_tokens = self._note_graph, self._sample_tokens
+
     def _note_graph(self, graph: Any) -> Tensor:
         self._graph = graph
         return self._replay(graph)
@@ -60,25 +95,12 @@ class Bursts:
         first = self._sample_once(grammar)
         if state is None or graph is None:
             return first
-        batch = state.input_batch
-        requests = [self._scheduler.requests[request_id] for request_id in batch.req_ids]
-        steps = self._further_steps(batch, requests)
-        if steps < 1:
-            return first
-        for request in requests:
-            request.num_computed_tokens += steps
-            request.num_output_placeholders += steps
-        return _BurstOutput(first, self._decode(batch, graph, steps))
-
-    def _further_steps(self, batch: Any, requests: list[Any]) -> int:
+        batch, tables = state.input_batch, self._runner.block_tables
         if batch.num_tokens != batch.num_reqs or batch.is_prefilling_np.any() or batch.has_structured_output_reqs:
-            return 0
-        tables = self._runner.block_tables
+            return first
         slots = tables.num_blocks.np[0, batch.idx_mapping_np] * tables.kernel_block_sizes[0]
-        computed = np.array([request.num_computed_tokens for request in requests])
-        ends = np.array([request.num_prompt_tokens + request.max_tokens for request in requests])
-        room = np.minimum(slots, self._scheduler.max_model_len - 1) - computed
-        return int(min(self.length - 1, room.min(), (ends - 1 - computed).max()))
+        steps = self.scheduling.book(batch.req_ids, slots)
+        return _BurstOutput(first, self._decode(batch, graph, steps)) if steps else first
 
     def _decode(self, batch: Any, graph: Any, steps: int) -> list[Any]:
         runner, count = self._runner, batch.num_reqs

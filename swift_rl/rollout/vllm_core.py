@@ -36,7 +36,7 @@ from vllm.distributed import get_tp_group  # noqa: E402
 from vllm.usage.usage_lib import UsageContext  # noqa: E402
 
 from swift_rl.rollout import vllm_media  # noqa: E402
-from swift_rl.rollout.vllm_burst import Bursts, can_burst  # noqa: E402
+from swift_rl.rollout.vllm_burst import Bursts, BurstScheduling, can_burst  # noqa: E402
 
 _CPU_KV_CACHE_BYTES = 2**30
 
@@ -156,7 +156,7 @@ class VllmCore:
         self.ban_is_on = True
         runner, self.bursts = self._worker.model_runner, None
         if decode_burst > 1 and can_burst(self.config, runner):
-            self.bursts = Bursts(runner, self._core.engine_core.scheduler, decode_burst)
+            self.bursts = Bursts(runner, BurstScheduling(self._core.engine_core.scheduler, decode_burst))
 
     @property
     def models(self) -> list[torch.nn.Module]:

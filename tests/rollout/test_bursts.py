@@ -1,4 +1,4 @@
-"""Bursts need vLLM's V2 model runner and CUDA graphs, so only a GPU runs them."""
+"""The runner's part of a burst needs CUDA graphs, so a GPU. cases/bursts.py tests the scheduler's part."""
 
 import numpy as np
 import pytest
@@ -54,9 +54,9 @@ def test_every_token_of_a_burst_was_sampled_in_its_own_context(engine):
 def test_bursts_sample_what_single_steps_sample(engine, options):
     sampling = SamplingConfig(max_completion_length=40, temperature=0.7, **options)
     in_bursts = engine.generate(requests(), sampling)
-    engine._core.bursts.length = 1
+    engine._core.bursts.scheduling.length = 1
     singly = engine.generate(requests(), sampling)
-    engine._core.bursts.length = 16
+    engine._core.bursts.scheduling.length = 16
     # Batches of another shape round differently, which now and then flips a close draw.
     same = [np.array_equal(one.token_ids, other.token_ids) for one, other in zip(in_bursts, singly, strict=True)]
     print("FOUND equal completions:", sum(same), "of", len(same))
