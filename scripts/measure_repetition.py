@@ -151,7 +151,7 @@ def report_cost(token_text: Callable[[int], str], texts: list[list[int]]) -> Non
         print(f"one call at {length} tokens: {1e6 * (time.process_time() - start) / len(completions):.0f} us")
 
 
-def measure(name: str, texts: dict[str, list[Text]]) -> None:
+def measure(name: str, texts: dict[str, list[Text]], min_tokens: int) -> None:
     print(f"\n## {name}")
     tokenizer = Tokenizer.from_pretrained(name)
 
@@ -161,7 +161,7 @@ def measure(name: str, texts: dict[str, list[Text]]) -> None:
     def token_text(token: int) -> str:
         return tokenizer.decode([token])
 
-    detector = LoopDetector(token_text)
+    detector = LoopDetector(token_text, min_tokens)
     corpus = {kind: [(text, encode(text[1])) for text in found] for kind, found in texts.items()}
     report_cuts(detector, corpus)
 
@@ -181,12 +181,13 @@ def main() -> None:
     parser.add_argument("--corpus", choices=CORPORA, default="held-out")
     parser.add_argument("--cache", type=Path, default=Path(tempfile.gettempdir()) / "swift_rl_repetition")
     parser.add_argument("--no-file-cap", action="store_true", help="let a file give any number of texts")
+    parser.add_argument("--min-tokens", type=int, default=FIRST_CHECK, help="as --repetition_min_tokens")
     args = parser.parse_args()
     root = args.cache.resolve()
     root.mkdir(parents=True, exist_ok=True)
     texts = {kind: CORPORA[args.corpus](root, kind, not args.no_file_cap) for kind in HELD_OUT}
     for name in TOKENIZERS:
-        measure(name, texts)
+        measure(name, texts, args.min_tokens)
 
 
 if __name__ == "__main__":

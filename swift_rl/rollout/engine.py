@@ -96,7 +96,7 @@ class Engine:
             self.banned_token_ids = self._template.unusable_token_ids(self._core.vocab_size)
         if self.banned_token_ids:
             self._core.ban(self.banned_token_ids)
-        self._loops = LoopDetector(lambda token: self._template.text_of([token]))
+        self._loops = LoopDetector(lambda token: self._template.text_of([token]), self.guard.repetition_min_tokens)
         self._batch_numbers, self._generating = count(), False
         self._seeds = np.random.default_rng([seed % 2**32, self.replica])
         self._keepsakes: tensors.Keepsakes | None = None

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-FIRST_CHECK = 256  # an exact loop ends after this many tokens or `_ROUNDS` periods, whichever is more
+FIRST_CHECK = 256  # no shorter stretch is ever a loop
 
 _MAX_PERIOD = 512
 _ROUNDS = 6
@@ -43,21 +43,24 @@ class LoopDetector:
     """Judges completions one call at a time, and keeps nothing about them.
 
     `token_text` gives the text of one token id. Without it numbers cannot be read, so counters are not found.
+    An exact loop ends after `min_tokens` or `_ROUNDS` periods, whichever is more. The other rules wait as long.
     """
 
-    def __init__(self, token_text: Callable[[int], str] | None) -> None:
-        self._token_text = token_text
+    def __init__(self, token_text: Callable[[int], str] | None, min_tokens: int = FIRST_CHECK) -> None:
+        self._token_text, self._min_tokens = token_text, min_tokens
+        self._near_tokens = max(_NEAR_TOKENS, int(min_tokens / _FAMILIAR_SHARE))
+        self._data_tokens = max(_DATA_TOKENS, min_tokens)
         # By token id, filled as ids are met: its kind, how many digits it has, and their value.
         self._vocabulary = np.full((3, 0), _UNREAD, dtype=np.int64)
 
     def check(self, token_ids: Sequence[int]) -> int | None:
         """None if the completion ends in a loop, or else the length at which to ask again. Start at `FIRST_CHECK`."""
         length = len(token_ids)
-        if length < FIRST_CHECK:
-            return FIRST_CHECK
-        tail = array("i", token_ids[-_TAIL_TOKENS:]).tobytes()
-        wait = _tokens_until_exact_loop(tail)
-        if wait == 0 or (length >= _NEAR_TOKENS and self._ends_in_near_loop(tail)):
+        if length < self._min_tokens:
+            return self._min_tokens
+        tail = array("i", token_ids[-max(_TAIL_TOKENS, self._near_tokens) :]).tobytes()
+        wait = _tokens_until_exact_loop(tail, self._min_tokens)
+        if wait == 0 or (length >= self._near_tokens and self._ends_in_near_loop(tail)):
             return None
         return length + wait
 
@@ -68,14 +71,14 @@ class LoopDetector:
         if len(rounds) < _FAMILIAR_COUNT and self._read(tokens[-_PHRASE:])[0].max() < _SPACED_DIGITS:
             return False
         span_of_rounds = (len(tail) - len(before)) // _TOKEN_BYTES if len(rounds) == _ROUNDS else 0
-        symbols, is_data = self._symbols(tokens[-max(_NEAR_TOKENS, span_of_rounds) :])
+        symbols, is_data = self._symbols(tokens[-max(self._near_tokens, span_of_rounds) :])
         if len(symbols) < _NEAR_SYMBOLS:
             return False
         if not is_data:
             return _says_nothing_new(symbols)
-        if len(tokens) < _DATA_TOKENS:
+        if len(tokens) < self._data_tokens:
             return False
-        symbols, _ = self._symbols(tokens[-max(_DATA_TOKENS, span_of_rounds) :])
+        symbols, _ = self._symbols(tokens[-max(self._data_tokens, span_of_rounds) :])
         return _repeats_unbroken(symbols[:-1])  # the last number may be half written
 
     def _symbols(self, tokens: np.ndarray) -> tuple[np.ndarray, bool]:
@@ -101,7 +104,7 @@ def _classify(text: str) -> tuple[int, int, int]:
     return _WORD if _WORD_TOKEN.match(text) else _OTHER, 0, 0
 
 
-def _tokens_until_exact_loop(tail: bytes) -> int:
+def _tokens_until_exact_loop(tail: bytes, min_tokens: int) -> int:
     """How soon the end could be an exact loop. Every earlier copy of the last tokens proposes a period."""
     wait = _CHECK_INTERVAL
     probe = tail[-_PROBE * _TOKEN_BYTES :]
@@ -112,7 +115,7 @@ def _tokens_until_exact_loop(tail: bytes) -> int:
         if not misaligned:
             backwards = np.frombuffer(tail, dtype=np.intc)[::-1]
             first_break = int(np.append(backwards[period:] != backwards[:-period], True).argmax())
-            wait = min(wait, max(0, max(FIRST_CHECK, _ROUNDS * period) - period - first_break))
+            wait = min(wait, max(0, max(min_tokens, _ROUNDS * period) - period - first_break))
     return wait
 
 

@@ -93,6 +93,17 @@ def test_short_completions_are_cut_exactly_where_a_plain_search_finds_a_loop():
     assert None in ends and any(ends)
 
 
+@pytest.mark.parametrize("min_tokens", [257, 512, 1000, 2000, 5000])
+def test_a_longer_deadline_spares_shorter_repeats_and_still_holds(min_tokens):
+    rng, detector = random.Random(min_tokens), LoopDetector(None, min_tokens)
+    for period in (1, 2, 42, 43, 170, 512):
+        opening, loop = noise(rng, rng.randrange(600)), noise(rng, period) * 6000
+        end = len(opening) + max(min_tokens, 6 * period)
+        assert cut_at((opening + loop)[:end], detector) is not None
+        assert cut_at(opening + loop[: min_tokens - 20] + noise(rng, 300), detector) is None
+    assert cut_at(noise(rng, 300) + [0] * (min_tokens - 1) + noise(rng, 300), detector) is None
+
+
 def test_text_that_does_not_repeat_is_seldom_read():
     assert LoopDetector(None).check(noise(random.Random(0), 1000)) > 1150
 

@@ -89,6 +89,13 @@ def test_a_loop_is_ended(engine, unguarded, text, most):
     assert guarded.token_ids.tolist() == ids(text)[: len(guarded.token_ids)]
 
 
+def test_a_long_run_that_is_meant_can_be_allowed(engine, folder):
+    script, lenient = [*ids("0" * 300), tiny.TURN_END], build(folder, GuardConfig(repetition_min_tokens=400))
+    assert say(engine, script).finish_reason == "repetition"
+    assert say(lenient, script).token_ids.tolist() == script
+    assert len(say(lenient, ids("0" * CONTEXT)).token_ids) == 400
+
+
 @pytest.mark.parametrize("stop", [tiny.TEXT_END, CONFIG_STOP, GENERATION_STOP, tiny.TURN_END])
 @pytest.mark.parametrize("length", [3, 16], ids=["at the cap", "before the cap"])
 def test_every_source_of_stop_ids_counts(engine, stop, length):
