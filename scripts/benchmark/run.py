@@ -43,6 +43,7 @@ OURS = {
     "ours-unshared": ["--share_prompts=false"],
     "ours-lora": ["--tuner_type=lora"],
     "ours-x10": [],
+    "ours-profile": ["--external_plugins", str(HERE / "plugin.py"), str(HERE / "profile_probe.py")],
 }
 TUNED = {
     "gradient_checkpointing": False,
