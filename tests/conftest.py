@@ -12,3 +12,9 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
+
+
+@pytest.fixture
+def untuned_kernels(monkeypatch):
+    """vLLM would spend minutes compiling every variant of a delta-net's GPU kernels, to find the fastest."""
+    monkeypatch.setenv("VLLM_TRITON_FORCE_FIRST_CONFIG", "1")

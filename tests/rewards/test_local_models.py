@@ -45,14 +45,14 @@ def judge(tmp_path_factory):
 
 @pytest.fixture
 def loaded(make_scorer):
-    def load(folder, plugin="default", **flags):
+    def load(folder, plugin="default", device="cpu", **flags):
         import torch
 
         if not isinstance(plugin, str):
             rm_plugins["mine"], plugin = plugin, "mine"
         scorer = make_scorer(reward_model=(str(folder),), reward_model_plugin=(plugin,), **flags)
         scorer.models.fetch(Path)
-        scorer.models.load(torch.device("cpu"), "float32")
+        scorer.models.load(torch.device(device), "float32")
         return scorer
 
     return load
@@ -78,6 +78,18 @@ def test_a_classifier_scores_as_plain_transformers_in_any_batch(loaded, tmp_path
     assert scores(scorer, TEXTS[:3:-2]) == pytest.approx(expected[:3:-2], abs=1e-4)
     monkeypatch.setattr(template, "BATCH_TOKENS", 100)
     assert scores(scorer) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_classifier_scores_on_a_gpu_and_leaves_it(loaded, classifier):
+    import torch
+
+    scorer, expected = loaded(classifier, device="cuda"), tiny_models.plain_logits(classifier, conversations())
+    assert scores(scorer) == pytest.approx(expected, abs=1e-3)
+    idle = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    assert scores(scorer) == pytest.approx(expected, abs=1e-3)
+    assert torch.cuda.max_memory_allocated() > idle == torch.cuda.memory_allocated()
 
 
 def test_an_encoder_without_a_chat_template_reads_a_pair(loaded, tmp_path):

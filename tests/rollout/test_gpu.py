@@ -14,10 +14,12 @@ def test_ngram_on_a_dense_model(tmp_path):
     run_cases("gpu.py::test_ngram_on_a_dense_model", tmp_path, cold=True)
 
 
+@pytest.mark.usefixtures("untuned_kernels")
 def test_hybrid_model_without_the_probe(tmp_path):
     run_cases("gpu.py::test_hybrid_model_without_the_probe", tmp_path, cold=True)
 
 
+@pytest.mark.usefixtures("untuned_kernels")
 def test_hybrid_model_with_the_probe(tmp_path):
     run_cases("gpu.py::test_hybrid_model_with_the_probe", tmp_path, cold=True)
 

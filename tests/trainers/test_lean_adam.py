@@ -25,6 +25,16 @@ def trained(world, folder, dtype, **flags):
     return policy
 
 
+@pytest.fixture
+def deterministic(monkeypatch):
+    """On a GPU in bfloat16, two runs of the same optimizer would differ by 4% of a step."""
+    monkeypatch.setattr(torch.utils.deterministic, "fill_uninitialized_memory", False)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.usefixtures("deterministic")
 @pytest.mark.parametrize("flags", [AWARE, NARROW, ON_HOST], ids=["precision-aware", "narrow moments", "on the host"])
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_it_takes_the_steps_of_megatrons_adam(world, folder, monkeypatch, dtype, flags):

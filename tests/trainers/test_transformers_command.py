@@ -19,7 +19,7 @@ def arguments(folder, kind, flags):
         --logging_steps 1 --output_dir {folder}/out --add_version false --train_iters 3 {flags}""".split()
 
 
-def assert_trained(folder, largest_gap=1e-4):
+def assert_trained(folder, largest_gap=1e-4, unmoved=()):
     lines = map(json.loads, (folder / "out" / "logging.jsonl").read_text().splitlines())
     metrics = [line for line in lines if "grad_norm" in line]
     assert len(metrics) == 3
@@ -27,7 +27,7 @@ def assert_trained(folder, largest_gap=1e-4):
         assert line["grad_norm"] > 0 and line["guard/logprob_gap"] < largest_gap and line["guard/resyncs"] == 0
     start, end = (load_file(path / "model.safetensors") for path in (folder / "model", folder / "out" / "checkpoint-3"))
     assert start.keys() == end.keys()
-    assert all(0 < (end[name] - start[name]).abs().max() < 0.1 for name in start)
+    assert all(0 < (end[name] - start[name]).abs().max() < 0.1 for name in start if not name.endswith(unmoved))
 
 
 def test_gemma_is_trained_without_a_flag_and_resumes_exactly(tmp_path):
@@ -62,3 +62,16 @@ def test_on_a_gpu(tmp_path, kind, flags):
         pytest.importorskip("deepspeed")
     warm.rlhf(arguments(tmp_path, kind, f"{flags} --sleep_level 2"), cold=True)
     assert_trained(tmp_path, largest_gap=0.15)
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("untuned_kernels")
+def test_a_hybrid_on_a_gpu(tmp_path):
+    from tests.rollout.helpers import save_hybrid
+
+    flags = '--sleep_level 2 --lr 1e-3 --vllm_engine_kwargs {"gdn_prefill_backend":"triton"}'
+    usual = arguments(tmp_path, "qwen3_next", flags)
+    save_hybrid(tmp_path / "model")  # The kernels need the real head sizes.
+    warm.rlhf(usual, cold=True)
+    # These start at -4 or 1, where three such steps are less than bfloat16 can show.
+    assert_trained(tmp_path, largest_gap=0.15, unmoved=("A_log", "dt_bias"))

@@ -42,7 +42,7 @@ def train(folder, tmp_path, *flags, gap=1e-3, kinds=("image",), cold=False):
     for step in rollouts:
         assert step["guard/logprob_gap"] < gap
         assert step["guard/resyncs"] == step["guard/mm_cache_retries"] == 0
-        assert step["rewards/pictures/mean"] == 1 / len(kinds)
+        assert step["rewards/pictures/mean"] == len(range(0, 4, len(kinds))) / 4  # The four files take turns.
     before, after = WeightReader(folder), WeightReader(out / "checkpoint-4")
     matrices = {name for name in before.names if before[name].ndim > 1}
     unchanged = {name for name in matrices if torch.equal(before[name], after[name])}
@@ -66,5 +66,5 @@ def test_a_damaged_picture_ends_the_run_with_a_save(folders, tmp_path):
 
 @pytest.mark.gpu
 def test_on_a_gpu(folder, tmp_path):
-    kinds = ("image", "audio") if "omni" in folder.name else ("image",)
+    kinds = ("image",) + ("video",) * ("qwen" in folder.name) + ("audio",) * ("omni" in folder.name)
     train(folder, tmp_path, "--bf16", "true", gap=0.15, kinds=kinds, cold=True)
