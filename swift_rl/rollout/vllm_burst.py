@@ -14,6 +14,9 @@ from vllm.config import CUDAGraphMode
 from vllm.v1.kv_cache_interface import FullAttentionSpec
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists
 
+_BURSTS_PER_COMPLETION = 8
+"""At least, while requests wait. One that ends within a burst keeps its seat for the rest of it, and for the next."""
+
 
 def can_burst(config: Any, runner: Any) -> bool:
     """Whether a request's whole state is its position, its last token and a KV cache that only grows."""
@@ -33,7 +36,8 @@ class BurstScheduling:
 
     def __init__(self, scheduler: Any, length: int) -> None:
         self._scheduler, self.length = scheduler, length
-        self._is_decode_turn = False
+        self._is_decode_turn, self._turn_length = False, length
+        self._tokens = self._stops = 0  # Since no request was waiting.
         scheduler.num_lookahead_tokens = length - 1  # Reserves cache slots for the further tokens.
         self._schedule_freely, scheduler.schedule = scheduler.schedule, self._schedule
         self._take_singly = scheduler._update_request_with_output
@@ -45,7 +49,7 @@ class BurstScheduling:
         computed = np.array([request.num_computed_tokens for request in requests])
         ends = np.array([request.num_prompt_tokens + request.max_tokens for request in requests])
         room = np.minimum(slots, self._scheduler.max_model_len - 1) - computed
-        steps = max(0, int(min(self.length - 1, room.min(), (ends - 1 - computed).max())))
+        steps = max(0, int(min(self._turn_length - 1, room.min(), (ends - 1 - computed).max())))
         for request in requests:
             request.num_computed_tokens += steps
             request.num_output_placeholders += steps
@@ -58,12 +62,22 @@ class BurstScheduling:
             scheduler.max_num_running_reqs = len(scheduler.running)
         turn = self._schedule_freely(*args)
         scheduler.max_num_running_reqs = seats
+        if not scheduler.waiting:
+            self._tokens = self._stops = 0
+        affordable = self._tokens // (self._stops * _BURSTS_PER_COMPLETION) if self._stops else self.length
+        self._turn_length = max(1, min(self.length, affordable))
         # A turn that spends its whole token budget has left requests behind for which there is room.
         requests, tokens = len(turn.num_scheduled_tokens), turn.total_num_scheduled_tokens
-        self._is_decode_turn = self.length > 1 and requests < tokens < scheduler.max_num_scheduled_tokens
+        self._is_decode_turn = self._turn_length > 1 and requests < tokens < scheduler.max_num_scheduled_tokens
         return turn
 
     def _take_tokens(self, request: Any, tokens: list[int]) -> tuple[list[int], bool]:
+        taken, stopped = self._take_at_once(request, tokens)
+        self._tokens += len(taken)
+        self._stops += stopped
+        return taken, stopped
+
+    def _take_at_once(self, request: Any, tokens: list[int]) -> tuple[list[int], bool]:
         """vLLM would append and check each token in turn. It now gets them from the first that may be the last."""
         room = min(request.max_tokens - request.num_output_tokens, self._scheduler.max_model_len - request.num_tokens)
         if (most := min(len(tokens), room) - 1) < 1 or request.async_tokens_to_discard:

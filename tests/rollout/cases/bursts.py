@@ -134,4 +134,11 @@ def test_bursts_give_what_single_steps_give_whatever_runs_short(config):
 
 def test_requests_that_wait_for_a_seat_do_not_prevent_bursts(config):
     runner, _ = generate(config, groups(np.random.default_rng(0), [40] * 400, [150]), blocks=2000, seats=128)
-    assert runner.steps_in_bursts > 0.9 * runner.steps
+    assert runner.steps_in_bursts > 0.8 * runner.steps
+
+
+def test_short_completions_do_not_hold_their_seats_through_long_bursts(config):
+    requests = groups(np.random.default_rng(0), [40] * 400, [3, 6, 18])
+    runner, _ = generate(config, requests, blocks=2000, seats=64)
+    with_full_seats = sum(limit for _, limit in requests) / 64
+    assert runner.steps < 1.3 * with_full_seats
