@@ -21,5 +21,5 @@ def select_vllm_platform() -> None:
     if not type(current_platform).__module__.startswith(__name__):
         raise UsageError(
             "vLLM did not take swift_rl's CPU platform. Install swift_rl with pip, leave VLLM_PLUGINS unset, "
-            "and import swift_rl.rollout before vllm"
+            "and import Engine from swift_rl.rollout before anything imports vllm"
         )

@@ -121,6 +121,7 @@ class Engine:
         `cancelled`, unfinished completions are returned as they are. `follow_ups` adds requests to the running batch.
         """
         sampling = sampling or SamplingConfig()
+        self._check(requests, 0)
         done = self._run(self._seeded(requests), sampling, weights_version, on_finished, cancelled, follow_ups)
         return [done.completions[index] for index in range(len(requests))]
 
@@ -233,7 +234,6 @@ class Engine:
             raise EngineError("The engine holds no weights: call sync() before using it")
         if weights_version not in (None, self.weights_version):
             raise EngineError(f"The engine holds version {self.weights_version} of the weights, not {weights_version}")
-        self._check(requests, 0)
         deadline = time.monotonic() + (self.guard.rollout_timeout or math.inf)
         try:
             generation = self._submit(requests, sampling, options)
@@ -274,6 +274,8 @@ class Engine:
 
     def _flaw(self, request: Request) -> str | None:
         """What vLLM would accept, and then ignore or die of in the middle of a step."""
+        if not isinstance(request, Request):
+            return f"it is a {type(request).__name__}, not a Request"
         model = self._core.config.model_config
         for kind, items in (request.media or {}).items():
             placeholder = getattr(model.hf_config, f"{kind}_token_id", -1)
@@ -282,6 +284,8 @@ class Engine:
                 return f"it has {places} placeholder tokens for {given} {kind}(s); give one each, which vLLM expands"
         if (embeds := request.prompt_embeds) is None:
             return None
+        if not isinstance(embeds, Tensor):
+            return f"prompt_embeds must be a torch.Tensor, not a {type(embeds).__name__}"
         width = model.get_inputs_embeds_size()
         if embeds.ndim != 2 or embeds.shape[1] != width or not len(embeds):
             return f"prompt_embeds must have the shape [tokens, {width}], not {list(embeds.shape)}"

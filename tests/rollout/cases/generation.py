@@ -256,3 +256,12 @@ def test_the_manual_s_example(tmp_path, capsys):
     assert len(names["scores"]) == len(names["prompt"]) - 1
     assert names["engine"].weights_version == 1
     assert names["completions"][0].finish_reason in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [([5, 6], "a list, not a Request"), (Request(prompt_embeds=np.zeros((2, 64))), "a torch.Tensor, not a ndarray")],
+)
+def test_a_request_of_the_wrong_type_is_named(engine, wrong, cause):
+    with pytest.raises(UsageError, match=f"request 1: .*{cause}"):
+        engine.generate([Request(ids("a")), wrong], greedy(2))
