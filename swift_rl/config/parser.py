@@ -143,12 +143,25 @@ def _remarks(given: dict[str, Any], final: dict[str, Any]) -> Iterator[tuple[str
             "max_completion_length",
             f"a completion gets only what its prompt leaves of the {context} tokens of context",
         )
+    yield from _loop_remarks(final)
     if any(final["moe_aux_loss_coeff"]) and set(final["moe_router_load_balancing_type"]) == {"none"}:
         yield "moe_aux_loss_coeff", "not used: --moe_router_load_balancing_type is none"
     if "swanlab" in given.get("report_to", ()):
         yield "report_to", "TensorBoard's files are written in place of SwanLab's"
     if not (final["finetune"] or final["mcore_model"] or final["resume_from_checkpoint"]):
         yield "finetune", "there is no checkpoint to continue, so the run starts at step 0"
+
+
+def _loop_remarks(final: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    least = final["repetition_min_tokens"]
+    for name in ("repetition_min_tokens", "repetition_reward"):
+        if final[name] == OPTIONS[name].default:
+            continue
+        meets_repeated_calls = name == "repetition_reward" and final["multi_turn_scheduler"]
+        if not final["stop_repetition"]:
+            yield name, "not used: --stop_repetition is false"
+        elif least > final["max_completion_length"] and not meets_repeated_calls:
+            yield name, f"no completion is long enough for a loop, which takes {least} tokens"
 
 
 def _other_flag_lines(arguments: Arguments, treatment: Treatment) -> list[str]:

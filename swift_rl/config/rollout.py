@@ -78,7 +78,7 @@ class GuardConfig(Section):
 
     stop_repetition: bool = option(True, "End a completion as soon as it is seen to loop.")
     repetition_min_tokens: int = option(
-        256, "Tokens that must repeat before that. Raise it if right answers hold long runs, such as of zeros.", ge=256
+        256, "The shortest repeat that is a loop. Raise it if right answers hold long runs, such as of zeros.", ge=256
     )
     ban_unusable_tokens: bool = option(True, "Never sample padding ids or media placeholders.")
     stop_on_template_tokens: bool = option(True, "Also stop at the token with which the chat template ends a turn.")

@@ -49,7 +49,7 @@ class LoopDetector:
     def __init__(self, token_text: Callable[[int], str] | None, min_tokens: int = FIRST_CHECK) -> None:
         self._token_text, self._min_tokens = token_text, min_tokens
         self._near_tokens = max(_NEAR_TOKENS, int(min_tokens / _FAMILIAR_SHARE))
-        self._data_tokens = max(_DATA_TOKENS, min_tokens)
+        self._data_tokens = max(_DATA_TOKENS, self._near_tokens)
         # By token id, filled as ids are met: its kind, how many digits it has, and their value.
         self._vocabulary = np.full((3, 0), _UNREAD, dtype=np.int64)
 
@@ -71,21 +71,21 @@ class LoopDetector:
         if len(rounds) < _FAMILIAR_COUNT and self._read(tokens[-_PHRASE:])[0].max() < _SPACED_DIGITS:
             return False
         span_of_rounds = (len(tail) - len(before)) // _TOKEN_BYTES if len(rounds) == _ROUNDS else 0
-        symbols, is_data = self._symbols(tokens[-max(self._near_tokens, span_of_rounds) :])
+        symbols, sizes, is_data = self._symbols(tokens[-max(self._near_tokens, span_of_rounds) :])
         if len(symbols) < _NEAR_SYMBOLS:
             return False
         if not is_data:
-            return _says_nothing_new(symbols)
+            return _stale_tokens(symbols, sizes) >= self._min_tokens
         if len(tokens) < self._data_tokens:
             return False
-        symbols, _ = self._symbols(tokens[-max(self._data_tokens, span_of_rounds) :])
-        return _repeats_unbroken(symbols[:-1])  # the last number may be half written
+        symbols, sizes, _ = self._symbols(tokens[-max(self._data_tokens, span_of_rounds) :])
+        return _unbroken_tokens(symbols[:-1], sizes[:-1]) >= self._min_tokens  # the last number may be half written
 
-    def _symbols(self, tokens: np.ndarray) -> tuple[np.ndarray, bool]:
-        """The text as symbols, and whether it is data: more numbers than words."""
+    def _symbols(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray, bool]:
+        """The text as symbols, the tokens in each, and whether it is data: more numbers than words."""
         kinds, widths, values = self._read(tokens)
-        symbols, numbers = _to_symbols(tokens.astype(np.int64), kinds, widths, values)
-        return symbols, numbers > int((kinds == _WORD).sum())
+        symbols, sizes, numbers = _to_symbols(tokens.astype(np.int64), kinds, widths, values)
+        return symbols, sizes, numbers > int((kinds == _WORD).sum())
 
     def _read(self, tokens: np.ndarray) -> np.ndarray:
         missing = tokens.max() + 1 - self._vocabulary.shape[1]
@@ -121,11 +121,11 @@ def _tokens_until_exact_loop(tail: bytes, min_tokens: int) -> int:
 
 def _to_symbols(
     tokens: np.ndarray, kinds: np.ndarray, widths: np.ndarray, values: np.ndarray
-) -> tuple[np.ndarray, int]:
+) -> tuple[np.ndarray, np.ndarray, int]:
     """Make one symbol of each run of padding, and one of each number: its step from the last in the same place.
 
     A counter then repeats like any other loop, however it is tokenised, while a column of data stays varied.
-    Also returns how many of the symbols are numbers.
+    Also returns the tokens in each symbol, and how many of the symbols are numbers.
     """
     symbols = np.where(widths > 0, -1, tokens)
     starts_symbol = _changes(symbols)
@@ -142,19 +142,23 @@ def _to_symbols(
     leads = (symbols[_LEAD:] < 0).nonzero()[0]
     positions = leads[_hash_phrases(symbols, _LEAD)[leads].argsort(kind="stable")] + _LEAD
     symbols[positions[1:]] = (numbers[positions[1:]] - numbers[positions[:-1]]) * _MIX - 1
-    return symbols, len(positions)
+    return symbols, ends - starts, len(positions)
 
 
-def _repeats_unbroken(symbols: np.ndarray) -> bool:
-    """Whether every round equals the one before. The first is left out: its numbers have none to step from."""
+def _unbroken_tokens(symbols: np.ndarray, sizes: np.ndarray) -> int:
+    """The tokens that repeat if every round equals the one before, or else 0.
+
+    The first round is left out: its numbers have none to step from.
+    """
     phrases = _hash_phrases(symbols, _PHRASE)[::-1]
     periods = (phrases[1 : len(symbols) // _FAMILIAR_COUNT] == phrases[0]).nonzero()[0] + 1
-    symbols = symbols[_LEAD + 1 :]  # the window may start within a number
-    return any(np.array_equal(symbols[2 * period :], symbols[period:-period]) for period in periods)
+    symbols, sizes = symbols[_LEAD + 1 :], sizes[_LEAD + 1 :]  # the window may start within a number
+    unbroken = (period for period in periods if np.array_equal(symbols[2 * period :], symbols[period:-period]))
+    return int(sizes[next(unbroken, len(sizes)) :].sum())
 
 
-def _says_nothing_new(symbols: np.ndarray) -> bool:
-    """Whether most phrases are familiar, most go on as they usually do, and none leads into a field.
+def _stale_tokens(symbols: np.ndarray, sizes: np.ndarray) -> int:
+    """The tokens in familiar phrases. 0 unless most are familiar, most go on as usual, and none leads into a field.
 
     Records and table rows are mostly familiar too, but they differ in the same place every time: some phrase is
     followed by something else on most of its rounds. The slips of a loop are scattered, or drawn from a few choices.
@@ -165,13 +169,16 @@ def _says_nothing_new(symbols: np.ndarray) -> bool:
     rounds = edges[1:] - edges[:-1]
     familiar = rounds >= _FAMILIAR_COUNT
     if rounds[familiar].sum() < _FAMILIAR_SHARE * len(pairs):
-        return False
+        return 0
     new_pair = _changes(pairs)
     copies = np.diff(new_pair.nonzero()[0])
     usual = np.maximum.reduceat(copies.repeat(copies), edges[:-1])
     sequels = np.add.reduceat(new_pair[:-1], edges[:-1])
     has_field = (sequels > _FIELD_VARIETY * rounds)[familiar].any()
-    return bool(usual[familiar].sum() >= _PREDICTABLE_SHARE * len(pairs) and not has_field)
+    if has_field or usual[familiar].sum() < _PREDICTABLE_SHARE * len(pairs):
+        return 0
+    # The shares count symbols, so one long number can fill most of the window and hardly lower them.
+    return int(sizes[: len(phrases)][np.isin(phrases, pairs[edges[:-1][familiar]] >> 32)].sum())
 
 
 def _hash_phrases(symbols: np.ndarray, length: int) -> np.ndarray:

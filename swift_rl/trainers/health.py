@@ -58,7 +58,8 @@ class Health:
             self._warn_once(
                 "masked",
                 "Every completion of this step was masked, so it has no gradient. With --overlong_filter, raise "
-                "--max_completion_length; with empty completions, raise --rollout_timeout.",
+                "--max_completion_length, or if they loop give a --repetition_reward; with empty completions, raise "
+                "--rollout_timeout.",
             )
 
     def _reason_to_give_up(self, samples: Sequence[Sample]) -> str | None:
@@ -96,9 +97,12 @@ class Health:
             return "Their prompts leave too little of the context: raise --vllm_max_model_len or lower --max_length."
         if any(sample.completion.finish_reason == "stop" for sample in samples):
             return f"Others do stop, so --max_completion_length {cap} is probably too low for this task."
+        loops = ""
+        if (least := self._config.guard.repetition_min_tokens) > max(cap, GuardConfig().repetition_min_tokens):
+            loops = f" They may also loop, which --repetition_min_tokens {least} is too high to notice."
         return (
             f"None stopped: either --max_completion_length {cap} is far too low, or the model never writes its stop "
-            "token, as with a base model or the wrong chat template (see --stop_words)."
+            f"token, as with a base model or the wrong chat template (see --stop_words).{loops}"
         )
 
     def _why_looping(self, samples: Sequence[Sample]) -> str:
@@ -117,9 +121,10 @@ class Health:
                 "The engine is at fault: the trainer finds these loops unlikely. Run with --verify_weights true, "
                 "and without --vllm_speculative_config."
             )
+        lower = "" if self._config.reward.repetition_reward is None else "lower "
         return (
             "The policy has collapsed: the trainer predicts the same loops, so the engine is not at fault. Go back to "
-            "an earlier checkpoint with a lower --lr, a higher --beta or a --repetition_reward."
+            f"an earlier checkpoint with a lower --lr, a higher --beta or a {lower}--repetition_reward."
         )
 
 

@@ -59,3 +59,9 @@ def test_a_judge_that_stays_down_ends_the_run():
     *earlier, last = reasons(RewardConfig(reward_model=("judge",)), np.nan, np.nan, 1, np.nan, np.nan, np.nan)
     assert earlier == [None] * 5 and "No completion has been scored for 3 rollouts" in last
     assert not any(reasons(RewardConfig(reward_funcs=("one",)), *[np.nan] * 4))
+
+
+def test_the_cap_warning_says_when_a_loop_could_not_have_been_noticed(caplog):
+    for least in (256, 1024):
+        health(repetition_min_tokens=least).observe(rollout("length"), Progress("model"))
+    assert ["--repetition_min_tokens" in message for message in caplog.messages] == [False, True]

@@ -108,3 +108,20 @@ def test_an_adapter_given_as_the_model_is_named(tmp_path):
 def test_a_balancing_coefficient_without_a_loss_gets_a_notice():
     flags = "--rlhf_type grpo --model org/model --moe_aux_loss_coeff 0.01 --moe_router_load_balancing_type none"
     assert [note for note in parse_args(flags.split()).notices if note.startswith("--moe_aux_loss_coeff: not used")]
+
+
+@pytest.mark.parametrize(
+    ("flags", "notice"),
+    [
+        ("--repetition_min_tokens 1024", "--repetition_min_tokens: no completion is long enough"),
+        ("--repetition_reward -1 --max_completion_length 64", "--repetition_reward: no completion is long enough"),
+        ("--repetition_reward -1 --stop_repetition false", "--repetition_reward: not used"),
+        ("--repetition_reward -1 --repetition_min_tokens 1024 --max_completion_length 4096", ""),
+        ("--repetition_reward -1 --max_completion_length 64 --multi_turn_scheduler mine", ""),
+        ("--max_completion_length 64", ""),
+    ],
+)
+def test_loop_flags_that_cannot_act_get_a_notice(flags, notice):
+    notices = parse_args(f"--rlhf_type grpo --model org/model {flags}".split()).notices
+    found = [line for line in notices if "--repetition" in line]
+    assert len(found) == bool(notice) and all(line.startswith(notice) for line in found)

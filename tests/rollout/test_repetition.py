@@ -32,11 +32,11 @@ def cut_at(tokens, detector=None):
     return None
 
 
-def text_cut_at(text, split):
+def text_cut_at(text, split, min_tokens=256):
     pieces = re.findall(SPLITS[split], text, re.DOTALL)
     vocabulary = sorted(set(pieces))
     ids = {piece: index for index, piece in enumerate(vocabulary)}
-    return cut_at([ids[piece] for piece in pieces], LoopDetector(vocabulary.__getitem__))
+    return cut_at([ids[piece] for piece in pieces], LoopDetector(vocabulary.__getitem__, min_tokens))
 
 
 def noise(rng, length, alphabet=VOCABULARY):
@@ -129,6 +129,16 @@ def numbered(template, numbers):
 def test_a_counter_is_cut(split, template, first, step):
     end = text_cut_at(numbered(template, range(first, first + 1800 * step, step)), split)
     assert 1536 <= end <= 1750 if template in DATA_ROWS else end <= 1000
+
+
+@pytest.mark.parametrize("min_tokens", [256, 1024, 4096])
+@pytest.mark.parametrize("template", [" All work and no play.", " Step {}: check again.", " {},", " 0,"])
+def test_a_long_number_is_no_evidence_against_the_text_after_it(min_tokens, template):
+    rng = random.Random(0)
+    for digits in (0, 700, 1500, 6000):
+        opening = "".join(rng.choices("0123456789", k=digits))
+        end = text_cut_at(opening + numbered(template, range(4000)), "single digits", min_tokens)
+        assert min_tokens <= end - digits <= max(1536, min_tokens * 4 // 3) + 400, digits
 
 
 @each_tokenizer
