@@ -11,6 +11,7 @@ GIB = 2**30
 SYNC_BUCKET_BYTES = GIB // 16
 """Enough to make a collective's latency a small part of its time."""
 _BUCKET_COPIES = 4
+"""At most: as it is sent, gathered, joined and broadcast."""
 _LOGIT_CHUNK_BYTES = GIB
 _UNEVEN_ROUTING = 1.25
 """An allowance for a rank whose experts get more than their share of tokens."""
@@ -88,7 +89,9 @@ class Footprint:
         on_host = config.optimizer.optimizer_cpu_offload
         is_gathered = parallel.tensor_model_parallel_size * len(stages) > 1
         largest = max(embedding * is_gathered, 3 * architecture.layer_parameter_count) * element_bytes
-        bucket = min(SYNC_BUCKET_BYTES, architecture.parameter_count * element_bytes)
+        bucket = 0
+        if is_gathered or parallel.expert_model_parallel_size > 1:
+            bucket = min(SYNC_BUCKET_BYTES, architecture.parameter_count * element_bytes)
         outer, inner = _layer_activations(architecture, parallel)
         workspace = engine_workspace(config, ranks, outer + inner // engine_ranks, model.vocab_size, element_bytes)
         engine_key_size = max(architecture.key_size // engine_ranks, architecture.head_size)
@@ -102,7 +105,7 @@ class Footprint:
             activations_per_token=per_token(None, None),
             recomputed_per_token=per_token("uniform", 1),
             flagged_per_token=per_token(flags.recompute_method, flags.recompute_num_layers),
-            in_transit=max(largest, _BUCKET_COPIES * bucket * (is_gathered or parallel.expert_model_parallel_size > 1)),
+            in_transit=max(largest, _BUCKET_COPIES * bucket),
             engine_weights=(architecture.parameter_count + towers) * element_bytes // engine_ranks,
             engine_workspace=max(workspace, _ENCODER_WORKSPACE_BYTES if vision else 0),
             kv_per_token=2 * engine_key_size * model.num_hidden_layers * element_bytes,

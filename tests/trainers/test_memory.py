@@ -49,6 +49,12 @@ def test_the_footprint_of_a_worked_case(small):
     assert plan(small, optimizer_cpu_offload=True)[0].optimizer == 0
 
 
+def test_a_sync_of_small_tensors_needs_room_for_its_buckets(tmp_path):
+    narrow = architecture_of(tmp_path, QWEN2_5_1_5B | {"vocab_size": 1024, "intermediate_size": 1024})
+    assert plan(narrow)[0].in_transit == 3 * narrow.layer_parameter_count * 2 < GIB // 4
+    assert plan(narrow, ranks=2, tensor_model_parallel_size=2)[0].in_transit == GIB // 4
+
+
 def test_a_7b_model_fits_with_lora(tmp_path):
     architecture = architecture_of(tmp_path, QWEN2_5_7B)
     adapter = Adapter.new(LoraConfig(), architecture)

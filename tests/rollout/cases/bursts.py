@@ -90,10 +90,8 @@ def generate(config, requests, *, blocks, seats, budget=2048):
     scheduler = AsyncScheduler(config, cache, StructuredOutputManager(config), BLOCK)
     scheduler.use_v2_model_runner = True
     scheduler.max_num_running_reqs, scheduler.max_num_scheduled_tokens = seats, budget
-    runner, hasher = (
-        Runner(BurstScheduling(scheduler, BURST), blocks),
-        kv_cache_utils.get_request_block_hasher(BLOCK, sha256),
-    )
+    runner = Runner(BurstScheduling(scheduler, BURST), blocks)
+    hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
     submitted = []
     for seed, (prompt, limit) in enumerate(requests):
         sampling = SamplingParams(max_tokens=limit, stop_token_ids=[STOP])
