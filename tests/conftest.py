@@ -16,5 +16,5 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture
 def untuned_kernels(monkeypatch):
-    """vLLM would spend minutes compiling every variant of a delta-net's GPU kernels, to find the fastest."""
+    """vLLM would spend over a minute compiling every variant of a delta-net's GPU kernels, to find the fastest."""
     monkeypatch.setenv("VLLM_TRITON_FORCE_FIRST_CONFIG", "1")
