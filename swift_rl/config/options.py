@@ -6,6 +6,7 @@ import operator
 import types
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from numbers import Integral, Real
 from typing import Any, Literal, TypeAliasType, Union, get_args, get_origin
 
 from swift_rl.errors import UsageError
@@ -14,6 +15,13 @@ DERIVED: Any = object()
 """A default that the section works out from its other options when it is built."""
 
 _BOUNDS = {"at least": operator.ge, "above": operator.gt, "at most": operator.le, "below": operator.lt}
+_KINDS: dict[type, tuple[Any, str]] = {
+    bool: (bool, "True or False"),
+    int: (Integral, "a whole number"),
+    float: (Real, "a number"),
+    str: (str, "a string"),
+    dict: (dict, "a dict"),
+}
 
 
 @dataclass(frozen=True)
@@ -34,9 +42,14 @@ class Option:
     shown: str | None = None
 
     def check(self, value: Any) -> None:
-        if value is None:
+        if value is None and self.optional:
             return
+        if self.many and not isinstance(value, tuple | list):
+            raise UsageError(f"--{self.name} takes a list or tuple, not {value!r}")
+        accepted, expected = _KINDS[self.kind]
         for item in value if self.many else (value,):
+            if not isinstance(item, accepted) or isinstance(item, bool) != (self.kind is bool):
+                raise UsageError(f"--{self.name} takes {expected}, not {item!r}")
             if self.choices and item not in self.choices:
                 choices = ", ".join(self.choices)
                 raise UsageError(f"--{self.name} takes one of {choices}, not {item!r}{suggest(item, self.choices)}")
@@ -75,7 +88,7 @@ def option[T](
 
 @dataclass(frozen=True, kw_only=True)
 class Section:
-    """A group of options, which checks their choices and bounds however it is built."""
+    """A group of options, which checks their types, choices and bounds however it is built."""
 
     def __post_init__(self) -> None:
         for declared in self.options():

@@ -23,7 +23,7 @@ class SamplingConfig(Section):
     def _resolve(self) -> None:
         if 0 < self.temperature < 0.01:
             raise UsageError(f"--temperature {self.temperature} is below 0.01, which vLLM would use in its place")
-        if isinstance(self.stop_words, str) or not all(self.stop_words):
+        if not all(self.stop_words):
             raise UsageError(f"--stop_words must be a list of strings that are not empty, not {self.stop_words!r}")
 
 

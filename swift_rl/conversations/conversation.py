@@ -279,7 +279,7 @@ class Conversation:
             most -= sum(len(turn.sampled.token_ids) for turn in turns)
         if min(room, most) < 1:
             await self.end("length", "token_limit" if room < 1 else None)
-        most = min(most, getattr(settings, "max_tokens", None) or most)
+        most = min(most, int(getattr(settings, "max_tokens", None) or most))
         stop = getattr(settings, "stop", None) or sampling.stop_words
         stop_words = (stop,) if isinstance(stop, str) else tuple(stop)
         return context, replace(sampling, max_completion_length=min(room, most), stop_words=stop_words), room < most

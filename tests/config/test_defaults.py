@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from swift_rl.config import BatchConfig, GrpoConfig, RewardConfig, SamplingConfig, parse_args
@@ -150,6 +151,27 @@ def test_sections_built_in_python_settle_and_check_themselves():
         SamplingConfig(top_p=2)
     with pytest.raises(UsageError, match="did you mean dapo"):
         GrpoConfig(loss_type="DAPO")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"max_completion_length": None}, "--max_completion_length takes a whole number, not None"),
+        ({"max_completion_length": 64.5}, "--max_completion_length takes a whole number, not 64.5"),
+        ({"max_completion_length": True}, "--max_completion_length takes a whole number, not True"),
+        ({"temperature": "1"}, "--temperature takes a number, not '1'"),
+        ({"stop_words": "END"}, "--stop_words takes a list or tuple, not 'END'"),
+        ({"stop_words": (7,)}, "--stop_words takes a string, not 7"),
+    ],
+)
+def test_a_section_built_in_python_refuses_the_wrong_type(options, message):
+    with pytest.raises(UsageError, match=message):
+        SamplingConfig(**options)
+
+
+def test_a_section_built_in_python_takes_what_stands_for_its_types():
+    sampling = SamplingConfig(max_completion_length=np.int64(8), temperature=1, stop_words=["END"])
+    assert (sampling.max_completion_length, sampling.temperature, *sampling.stop_words) == (8, 1, "END")
 
 
 def test_any_file_that_exists_is_a_system_prompt():

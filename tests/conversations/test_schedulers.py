@@ -108,7 +108,7 @@ OWN_RUN = """
         class Own(MultiTurnScheduler):
             async def run(self, request, config, **kwargs):
                 remove_response(request.messages)
-                config.max_tokens, ids = 6, []
+                config.max_tokens, ids = 12 / 2, []  # A user's arithmetic may give a float.
                 while len(ids) < request.data_dict["rounds"]:
                     try:
                         response = await self.infer_engine.infer_async(request, config, **kwargs)
