@@ -50,7 +50,7 @@ class Policy:
             config.sampling.max_completion_length,
             group_size=config.batch.num_generations,
             keep_overlong_loops=config.reward.repetition_reward is not None,
-            preview=self.score(samples) if needs_preview(config.grpo) else None,
+            preview=self._preview(samples),
             log_offpolicy=config.logging.log_rollout_offpolicy_metrics,
         )
         logs_every_sample = config.logging.log_entropy or config.logging.log_rollout_offpolicy_metrics
@@ -78,6 +78,15 @@ class Policy:
         if not math.isfinite(norm):
             raise SwiftRLError(f"The gradient's norm is {norm}. Resume from the last checkpoint with a lower --lr")
         return metrics | {"grad_norm": norm, "learning_rate": learning_rate}
+
+    def _preview(self, samples: Sequence[Sample]) -> list[TokenScores] | None:
+        grpo = self._config.grpo
+        if not needs_preview(grpo):
+            return None
+        scores = self.score(samples)
+        if self._config.logging.log_entropy or grpo.top_entropy_quantile < 1:
+            return scores
+        return [TokenScores(score.logprobs) for score in scores]  # The objective reports any entropy that it gets.
 
     def _replaying(self, samples: Sequence[Sample]) -> AbstractContextManager[None]:
         replay, mode = self.backend.replay, self._config.trainer.router_replay_mode

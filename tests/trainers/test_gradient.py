@@ -170,6 +170,20 @@ def test_every_loss_has_its_gradient_for_any_split(world, folder, model, flags):
         assert metrics["loss"] == pytest.approx(loss, abs=1e-5)
 
 
+@pytest.mark.parametrize("flags", [{}, {"loss_type": "real"}, {"top_entropy_quantile": 0.37}], ids=str)
+@pytest.mark.parametrize("log_entropy", [False, True])
+def test_entropy_is_logged_for_every_completion_or_for_none(world, folder, model, flags, log_entropy):
+    samples = steps.make_samples(seed=2)
+    for sample in samples[: steps.GROUP_SIZE]:
+        sample.advantage = 0.0
+    metrics = probe(world, folder, log_entropy=log_entropy, **flags).accumulate_gradients(samples)
+    if log_entropy or "top_entropy_quantile" in flags:
+        means = [plain_entropy(model, sample).mean() for sample in samples if len(sample.completion.token_ids)]
+        assert metrics["entropy/entropy_mean"] == pytest.approx(np.mean(means), abs=1e-5)
+    else:
+        assert "entropy/entropy_mean" not in metrics
+
+
 @torch.no_grad()
 def plain_entropy(model, sample):
     tokens = torch.tensor([*sample.prompt.token_ids, *sample.completion.token_ids], dtype=torch.long)
