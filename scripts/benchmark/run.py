@@ -8,6 +8,7 @@ framework's first run in a scratch folder has empty compiler caches; later ones 
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -15,7 +16,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
@@ -53,6 +54,25 @@ TUNED = {
 }
 TRL: dict[str, dict[str, Any]] = {"trl": {}, "trl-tuned": TUNED, "trl-liger": TUNED | {"use_liger_kernel": True}}
 TRL_MICRO_BATCH = {"ragged": 16, "sums": 128, "long": 8}
+
+
+class Run(NamedTuple):
+    workload: str
+    contender: str
+    steps: int
+
+
+def parse_run(text: str) -> Run:
+    if not (match := re.fullmatch(r"([^:]+):([^:]+):([0-9]+)", text)):
+        raise argparse.ArgumentTypeError(f"{text!r} is not WORKLOAD:CONTENDER:STEPS")
+    run = Run(match[1], match[2], int(match[3]))
+    if run.contender not in OURS | TRL:
+        raise argparse.ArgumentTypeError(f"{text!r}: the contenders are {', '.join(OURS | TRL)}")
+    if run.workload not in (workloads := TRL_MICRO_BATCH if run.contender in TRL else WORKLOADS):
+        raise argparse.ArgumentTypeError(f"{text!r}: the workloads of {run.contender} are {', '.join(workloads)}")
+    if run.steps < 2:
+        raise argparse.ArgumentTypeError(f"{text!r}: a run needs 2 steps, since the first is not counted")
+    return run
 
 
 def our_command(contender: str, workload: Workload, model: Path, data: Path, steps: int, out: Path) -> list[str]:
@@ -137,6 +157,8 @@ def measure(command: list[str], out: Path, caches: Path, steps: int, timeout: fl
         for member in (*process.children(recursive=True), process):
             member.kill()
     process.wait()
+    if result["caches"] == "cold" and not result["steps"]:
+        shutil.rmtree(caches)  # Half filled, they would make the next run neither cold nor warm.
     if len(result["steps"]) < steps:
         print(f"{out.name} ended after {len(result['steps'])} of {steps} steps:", file=sys.stderr)
         print((out / "console.txt").read_text()[-2500:], file=sys.stderr)
@@ -185,7 +207,7 @@ def print_table(results: dict[str, dict[str, Any]]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="*", metavar="RUN", default=DEFAULT_RUNS, help=f"contenders: {[*OURS, *TRL]}")
+    parser.add_argument("runs", nargs="*", metavar="RUN", type=parse_run, help=f"contenders: {[*OURS, *TRL]}")
     parser.add_argument("--scratch", type=Path, required=True, help="a folder for models, logs and results")
     parser.add_argument("--smollm", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="its folder or hub id")
     parser.add_argument("--smolvlm", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="the same, for `counting`")
@@ -194,6 +216,8 @@ def main() -> int:
     parser.add_argument("--tiny", action="store_true", help="shrink the random models, to try this script on a CPU")
     parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="further flags for swift_rl")
     arguments = parser.parse_args()
+    if arguments.memory_gib and not torch.cuda.is_available():
+        parser.error("--memory_gib needs a GPU")
     configure_libraries()
     os.environ.update(MASTER_ADDR="127.0.0.1", WANDB_MODE="disabled")
     scratch = arguments.scratch.resolve()
@@ -202,8 +226,7 @@ def main() -> int:
     results = json.loads(results_file.read_text()) if results_file.exists() else {}
 
     complete = True
-    for run in arguments.runs:
-        name, contender, steps = run.split(":")
+    for name, contender, steps in arguments.runs or map(parse_run, DEFAULT_RUNS):
         if name == "counting":
             model, data = prepare_counting(resolve_model(arguments.smolvlm, ModelConfig()), scratch)
         else:
@@ -212,17 +235,17 @@ def main() -> int:
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
         if contender in OURS:
-            command = our_command(contender, WORKLOADS[name], model, data, int(steps), out) + arguments.flags
+            command = our_command(contender, WORKLOADS[name], model, data, steps, out) + arguments.flags
         else:
-            command = trl_command(contender, name, model, data, int(steps), out)
+            command = trl_command(contender, name, model, data, steps, out)
         spare = torch.cuda.mem_get_info()[0] - int(arguments.memory_gib * GIB) if arguments.memory_gib else 0
         ballast = torch.empty(spare, dtype=torch.uint8, device="cuda") if spare > 0 else None
         caches = scratch / f"caches.{contender.split('-')[0]}"
-        results[f"{name}:{contender}"] = result = measure(command, out, caches, int(steps), arguments.timeout)
+        results[f"{name}:{contender}"] = result = measure(command, out, caches, steps, arguments.timeout)
         result["parameters"] = load_architecture(model).parameter_count
         del ballast
         torch.cuda.empty_cache()
-        complete &= len(result["steps"]) == int(steps)
+        complete &= len(result["steps"]) == steps
         results_file.write_text(json.dumps(results))
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
     print_table(results)
