@@ -92,7 +92,11 @@ class TrainerConfig(Section):
         None, "Tokens in one forward and backward pass. The gradient is the same for any.", ge=1, shown="chosen to fit"
     )
     share_prompts: bool = option(True, "Compute a prompt once for all its completions. The gradient is the same.")
-    skip_zero_advantage: bool = option(True, "Spend no pass on completions that cannot add to the gradient.")
+    skip_zero_advantage: bool = option(
+        True,
+        "Spend no pass on completions that cannot add to the gradient, unless --log_entropy or "
+        "--log_rollout_offpolicy_metrics asks about them.",
+    )
     recompute_granularity: Literal["selective", "full", "none"] = option(
         "selective", "What the backward pass computes again to save memory: attention, whole layers or nothing."
     )

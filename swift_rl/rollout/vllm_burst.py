@@ -19,10 +19,11 @@ _BURSTS_PER_COMPLETION = 8
 
 
 def can_burst(config: Any, runner: Any) -> bool:
-    """Whether a request's whole state is its position, its last token and a KV cache that only grows."""
+    """Whether a step is a graph, and a request is only a position, a last token and a KV cache that only grows."""
     groups = runner.kv_cache_config.kv_cache_groups
     return (
         config.use_v2_model_runner
+        and not config.model_config.enforce_eager
         and config.scheduler_config.async_scheduling
         and config.parallel_config.pipeline_parallel_size == config.parallel_config.decode_context_parallel_size == 1
         and not (config.speculative_config or config.lora_config or config.kv_transfer_config)

@@ -5,6 +5,7 @@ vLLM's output processor, which builds text and objects for every token.
 """
 
 import gc
+import logging
 import os
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager
@@ -37,6 +38,8 @@ from vllm.usage.usage_lib import UsageContext  # noqa: E402
 
 from swift_rl.rollout import vllm_media  # noqa: E402
 from swift_rl.rollout.vllm_burst import Bursts, BurstScheduling, can_burst  # noqa: E402
+
+logger = logging.getLogger(__name__)
 
 _CPU_KV_CACHE_BYTES = 2**30
 
@@ -157,6 +160,10 @@ class VllmCore:
         runner, self.bursts = self._worker.model_runner, None
         if decode_burst > 1 and can_burst(self.config, runner):
             self.bursts = Bursts(runner, BurstScheduling(self._core.engine_core.scheduler, decode_burst))
+        elif decode_burst not in (1, VllmConfig().vllm_decode_burst):
+            logger.info(
+                "note: --vllm_decode_burst: not used: it takes CUDA graphs and a dense text model without speculation"
+            )
 
     @property
     def models(self) -> list[torch.nn.Module]:

@@ -1,5 +1,6 @@
 """N-gram speculation, and the probe. No hybrid model runs on a CPU, so a dense one is declared hybrid."""
 
+import logging
 import shutil
 import time
 
@@ -155,3 +156,10 @@ def test_a_slow_probe_reports_progress_and_is_ended(engine, folder):
 @pytest.mark.parametrize(("gap", "saved", "fault"), [(np.nan, 9, "off by nan"), (0.0, 0, "no draft was accepted")])
 def test_a_trial_that_proves_nothing_fails(gap, saved, fault):
     assert fault in speculation.Trial({"a case": gap}, saved, 0.1).fault
+
+
+@pytest.mark.parametrize(("burst", "noted"), [(4, True), (1, False), (16, False)])
+def test_a_burst_length_that_cannot_act_gets_a_note(folder, burst, noted, caplog):
+    caplog.set_level(logging.INFO, "swift_rl")
+    build(folder, vllm_decode_burst=burst, engine_kwargs={"speculative_config": NGRAM})
+    assert ("--vllm_decode_burst: not used" in caplog.text) == noted
