@@ -153,8 +153,8 @@ def measure(command: list[str], out: Path, caches: Path, steps: int, timeout: fl
         result["steps"] = [line for line in map(json.loads, lines) if "time/step" in line]
         if result["steps"]:
             result.setdefault("first_step_done", time.monotonic() - start)
-    with suppress(psutil.NoSuchProcess):
-        for member in (*process.children(recursive=True), process):
+    for member in (*process.children(recursive=True), process) if process.poll() is None else ():
+        with suppress(psutil.NoSuchProcess):
             member.kill()
     process.wait()
     if result["caches"] == "cold" and not result["steps"]:
