@@ -49,6 +49,8 @@ class Estimate:
     available: int
     spare_kv: int
     """What the KV cache has beyond one sequence of full length. vLLM does not start if this is negative."""
+    kv_is_measured: bool
+    """vLLM sizes the cache by what it finds left of its share, which other processes on the GPU upset."""
     host: int
     """What a rank parks in the host's memory."""
 
@@ -142,6 +144,7 @@ def estimate_memory(
         _holdings(size, plan.sleep_level, plan.offload_model, plan.offload_optimizer, max(kv, 0), activations),
         available=gpu.free,
         spare_kv=kv - least_kv,
+        kv_is_measured=plan.kv_cache_bytes is None,
         host=host + size.engine_weights * (plan.sleep_level == 1),
     )
 

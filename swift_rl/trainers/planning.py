@@ -74,6 +74,8 @@ def _explain(forecast: Forecast, watchdog_phase: str, cause: str) -> str:
     if any(sign in cause.lower() for sign in _CACHE_TOO_SMALL):
 
         def lacks_cache(other: Estimate) -> int:
+            if estimate.kv_is_measured and not other.kv_is_measured:
+                return other.shortfall  # vLLM takes a cache of a given size, however small, without measuring.
             return other.shortfall + max(0, estimate.spare_kv + GIB - other.spare_kv)
 
         return f"The engine needs more than was estimated. {_advice(find_remedies(forecast, lacks_cache))}"

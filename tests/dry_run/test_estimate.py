@@ -206,6 +206,14 @@ def test_an_estimate_that_was_too_low_still_gets_flags_for_that_phase(models, fl
     assert re.search(r"\n  (.*) \(", explained(found, phase, error))[1] == first
 
 
+@pytest.mark.parametrize("share", [0.03, 0.5, 0.8])
+def test_a_share_that_vllm_finds_too_small_is_dropped_even_if_the_estimate_thinks_it_ample(models, share):
+    found = benchmark(models, "sums", f"--vllm_gpu_memory_utilization {share}")
+    assert not found.estimate.shortfall
+    message = explained(found, "starting the engine", ValueError("No available memory for the cache blocks."))
+    assert re.findall(r"\n  (.*) \(", message)[:1] == ["--vllm_gpu_memory_utilization none"]
+
+
 def test_other_errors_pass(models):
     with pytest.raises(KeyError), out_of_memory_explained(forecast(models["7B"]), 0, None):
         raise KeyError("memory")
