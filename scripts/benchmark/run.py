@@ -194,7 +194,9 @@ def print_table(results: dict[str, dict[str, Any]]) -> None:
             parts.append(" ".join(f"{phase} {steady(result, f'time/{phase}'):.3f}" for phase in phases))
             tokens = steady(result, "trained_tokens")
             parts.append(f"{tokens:.0f} tokens trained, {tokens / seconds:.0f} a second")
-            if "lora" not in run and not run.startswith("experts"):  # The count assumes that every weight is trained.
+            if "lora" not in run and not run.startswith(
+                ("experts", "vision")
+            ):  # The count assumes that every weight is trained.
                 teraflops = 6 * result["parameters"] * tokens / steady(result, "time/train") / 1e12
                 parts[-1] += f", at {teraflops:.0f} TFLOP/s"
             if run.endswith("-unguarded") and (guarded := finished.get(run.removesuffix("-unguarded"))):

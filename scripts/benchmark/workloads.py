@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pictures import FIRST_MARKER, write_picture, write_processor
+
 _VOCABULARY = 151_936
 _WORDS = ["apple", "river", "stone", "cloud", "paper", "green", "seven", "north", "light", "table"]
 _TEMPLATE_TOKENS = 30
@@ -18,6 +20,8 @@ _SHAPES: dict[str, dict[str, Any]] = {
     "7B": {"hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28, "num_attention_heads": 28},
     "tiny": {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4},
 }
+_USUAL: dict[str, Any] = {"num_key_value_heads": 2, "tie_word_embeddings": True, "vocab_size": _VOCABULARY}
+_USUAL |= {"max_position_embeddings": 32768, "bos_token_id": 1, "eos_token_id": 2, "pad_token_id": 2}
 _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 8, "norm_topk_prob": True}
 _SHAPES["1.7B"] |= {"num_key_value_heads": 8}
 _SHAPES["7B"] |= {"num_key_value_heads": 4, "tie_word_embeddings": False}
@@ -27,6 +31,8 @@ _SHAPES["Qwen3.5-2B"] = _DELTA_NETS | {"hidden_size": 2048, "intermediate_size":
 _SHAPES["Qwen3.5-2B"] |= {"num_attention_heads": 8}
 _SHAPES["tiny-Qwen3.5-2B"] = _SHAPES["tiny"] | {"num_hidden_layers": 4, "head_dim": 32, "linear_key_head_dim": 16}
 _SHAPES["tiny-Qwen3.5-2B"] |= {"linear_value_head_dim": 16, "linear_num_key_heads": 2, "linear_num_value_heads": 2}
+_SHAPES["VL-3B"] = _SHAPES["3B"] | {"rope_parameters": {"rope_theta": 1e6, "mrope_section": [16, 24, 24]}}
+_SHAPES["tiny-VL-3B"] = _SHAPES["tiny"] | {"rope_parameters": {"rope_theta": 1e6, "mrope_section": [2, 3, 3]}}
 _SHAPES["tiny-MoE"] = _SHAPES["tiny"] | _EXPERTS | {"moe_intermediate_size": 16}
 
 
@@ -45,6 +51,8 @@ class Workload:
     """One id in this many ends a completion, so random weights give geometric lengths."""
     group: int = 8
     beta: float = 0.0
+    picture: int = 0
+    """The side of each prompt's picture, in pixels."""
 
 
 WORKLOADS = {
@@ -57,6 +65,7 @@ WORKLOADS = {
     "large": Workload("7B", prompts=16, cap=512, context=2048, words=(128, 320), mean_length=300),
     "counting": Workload(None, prompts=16, cap=16, context=512, learning_rate=1e-5, reward="last_number"),
     "experts": Workload("MoE", prompts=16, cap=512, context=2048, words=(128, 320), mean_length=300),
+    "vision": Workload("VL-3B", prompts=16, cap=512, context=2048, words=(16, 64), mean_length=300, picture=448),
 }
 
 
@@ -75,8 +84,11 @@ def prepare(name: str, smollm: Path, scratch: Path, tiny: bool) -> tuple[Path, P
             first, second = choose.randint(10, 99), choose.randint(10, 99)
             question, extra = f"What is {first} + {second}?", {"solution": str(first + second)}
         rows.append({"messages": [{"role": "user", "content": question}], **extra})
+    rows = rows[: 256 if workload.picture else 1024] if workload.shape else rows
+    for number, row in enumerate(rows if workload.picture else ()):
+        row["images"] = [write_picture(scratch / f"{name}-pictures/{number}.jpg", workload.picture, number)]
     dataset = scratch / f"{name}.jsonl"
-    dataset.write_text("".join(json.dumps(row) + "\n" for row in (rows[:1024] if workload.shape else rows)))
+    dataset.write_text("".join(json.dumps(row) + "\n" for row in rows))
     if workload.shape is None:
         return smollm, dataset
 
@@ -86,7 +98,10 @@ def prepare(name: str, smollm: Path, scratch: Path, tiny: bool) -> tuple[Path, P
     vocabulary = _SHAPES[shape].get("vocab_size", _VOCABULARY)
     weights, model = scratch / shape, scratch / name
     if not weights.exists():
-        _write_random_model(weights, smollm)
+        (_write_vision_model if workload.picture else _write_text_model)(weights)
+        _write_tokenizer(weights, smollm, vocabulary)
+        if workload.picture:
+            write_processor(weights)
     if not model.exists():
         model.mkdir()
         for path in weights.iterdir():
@@ -97,27 +112,41 @@ def prepare(name: str, smollm: Path, scratch: Path, tiny: bool) -> tuple[Path, P
     return model, dataset
 
 
-def _write_random_model(folder: Path, smollm: Path) -> None:
-    import torch
+def _write_text_model(folder: Path) -> None:
     from transformers import AutoConfig, AutoModelForCausalLM
 
     shape = _SHAPES[folder.name]
-    config = AutoConfig.for_model(
-        "qwen3_moe" if "num_experts" in shape else "qwen3_5_text" if "linear_num_key_heads" in shape else "qwen2",
-        **{"num_key_value_heads": 2, "tie_word_embeddings": True, "vocab_size": _VOCABULARY} | shape,
-        max_position_embeddings=32768,
-        bos_token_id=1,
-        eos_token_id=2,
-        pad_token_id=2,
-    )
+    family = "qwen3_moe" if "num_experts" in shape else "qwen3_5_text" if "linear_num_key_heads" in shape else "qwen2"
+    _write_weights(folder, AutoModelForCausalLM, AutoConfig.for_model(family, **_USUAL | shape))
+
+
+def _write_vision_model(folder: Path) -> None:
+    from transformers import AutoModelForImageTextToText, Qwen2_5_VLConfig
+
+    text = _USUAL | _SHAPES[folder.name]
+    tower = {"hidden_size": 1280, "intermediate_size": 3420, "out_hidden_size": text["hidden_size"]}
+    if folder.name.startswith("tiny"):
+        tower |= {"hidden_size": 64, "intermediate_size": 64, "depth": 2, "num_heads": 2, "fullatt_block_indexes": [1]}
+    names = "vision_start_token_id", "vision_end_token_id", "image_token_id", "video_token_id"
+    markers: dict[str, Any] = {name: number for number, name in enumerate(names, FIRST_MARKER)}
+    config = Qwen2_5_VLConfig(text_config=text, vision_config=tower, tie_word_embeddings=True, **markers)
+    _write_weights(folder, AutoModelForImageTextToText, config)
+
+
+def _write_weights(folder: Path, kind: Any, config: Any) -> None:
+    import torch
+
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
-        AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
+        kind.from_config(config).bfloat16().save_pretrained(folder)
     torch.cuda.empty_cache()
     (folder / "generation_config.json").unlink()
-    # SmolLM2's tokenizer, filled up with made-up words so that every id can be decoded.
+
+
+def _write_tokenizer(folder: Path, smollm: Path, size: int) -> None:
+    """SmolLM2's, filled up with made-up words so that every id can be decoded."""
     tokenizer = json.loads((smollm / "tokenizer.json").read_text())
     vocabulary = tokenizer["model"]["vocab"]
-    vocabulary |= {f"Ġzq{token}": token for token in range(len(vocabulary), config.vocab_size)}
+    vocabulary |= {f"Ġzq{token}": token for token in range(len(vocabulary), size)}
     (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
     shutil.copy(smollm / "tokenizer_config.json", folder)

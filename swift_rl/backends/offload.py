@@ -1,10 +1,14 @@
 """Frees tensors' device memory for a while, without disturbing the views that Megatron keeps of them."""
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
+
+_COPY_BYTES = 2**25
+"""A step's own small copies wait behind whichever large one is under way."""
 
 
 def host_tensor(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -27,29 +31,55 @@ class Offloader:
         self._keep = keep
         self._host: Sequence[Tensor] = ()
         self._away = False
+        on_gpu = keep and any(storage.device.type == "cuda" for storage, _ in self._storages)
+        self._stream = torch.cuda.Stream() if on_gpu else None
 
-    def offload(self) -> None:
-        if self._away:
-            return
-        if self._keep and self._storages:
-            storages, sizes = zip(*self._storages, strict=True)
-            self._host = self._host or host_tensor(sum(sizes), torch.uint8, storages[0].device).split(sizes)
-            for host, storage in zip(self._host, storages, strict=True):
-                host.copy_(_bytes(storage), non_blocking=True)
-            if torch.cuda.is_available():
-                torch.cuda.synchronize()
-        for storage, _ in self._storages:
-            storage.resize_(0)
-        self._away = True
+    @property
+    def nbytes(self) -> int:
+        return sum(size for _, size in self._storages)
+
+    def offload(self, *, wait: bool = True) -> None:
+        """Without `wait`, the device works on meanwhile, and the memory is free only once the copy has ended."""
+        if not self._away:
+            if self._keep and self._storages:
+                storages, sizes = zip(*self._storages, strict=True)
+                self._host = self._host or host_tensor(sum(sizes), torch.uint8, storages[0].device).split(sizes)
+                self._copy(to_host=True)
+            for storage, _ in self._storages:
+                storage.resize_(0)
+            self._away = True
+        if wait and self._stream:
+            self._stream.synchronize()
 
     def reload(self) -> None:
-        if not self._away:
-            return
-        for storage, size in self._storages:
-            storage.resize_(size)
-        for host, (storage, _) in zip(self._host, self._storages, strict=self._keep):
-            _bytes(storage).copy_(host, non_blocking=True)
-        self._away = False
+        with self.reloading():
+            pass
+
+    @contextmanager
+    def reloading(self) -> Iterator[None]:
+        """The tensors come back beside the work inside, which must not use them."""
+        if self._away:
+            for storage, size in self._storages:
+                storage.resize_(size)
+            if self._keep:
+                self._copy(to_host=False)
+            self._away = False
+        try:
+            yield
+        finally:
+            if self._stream:
+                torch.cuda.current_stream().wait_stream(self._stream)
+
+    def _copy(self, to_host: bool) -> None:
+        if self._stream:
+            self._stream.wait_stream(torch.cuda.current_stream())
+        for host, (storage, _) in zip(self._host, self._storages, strict=True):
+            device = _bytes(storage)
+            target, source = (host, device) if to_host else (device, host)
+            with self._stream or nullcontext():
+                torch._foreach_copy_(target.split(_COPY_BYTES), source.split(_COPY_BYTES), non_blocking=True)
+            if self._stream and to_host:
+                device.record_stream(self._stream)
 
 
 def _bytes(storage: torch.UntypedStorage) -> Tensor:

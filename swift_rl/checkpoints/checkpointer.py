@@ -121,6 +121,7 @@ class Checkpointer:
         """Loads the weights and the optimizer, and moves the later checkpoints out of the way."""
         with self.watchdog.phase("rolling back", gauge=paging):
             checkpoint = Checkpoint.open(folder)
+            self.backend.optimizer_memory.reload()
             optimizer_state.load_state(self.backend.optimizer, checkpoint, self.watchdog.beat, with_master=True)
             self.backend.optimizer.adopt_masters()
             later = [step for step in progress.restore_points if step > step_of(folder)]
@@ -190,6 +191,7 @@ class Checkpointer:
             whole = self._watched(self.backend.export_weights())
             save.add_weights(MERGED if lora else weights, whole, self.unused_weights)
         if not flags.no_save_optim:
+            self.backend.optimizer_memory.reload()
             save.add_state(f"{state}/{optimizer_state.FOLDER}", optimizer, bool(flags.rollbacks))
         kinds = () if flags.no_save_optim else optimizer_state.kinds_of(optimizer, bool(flags.rollbacks))
         details = {"weights": weights, "optimizer": kinds, "optimizer_steps": optimizer.steps_taken}

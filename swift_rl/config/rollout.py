@@ -48,8 +48,9 @@ class VllmConfig(Section):
     )
     vllm_enable_prefix_caching: bool = option(True, "Compute a prefix that several requests share only once.")
     vllm_enforce_eager: bool = option(False, "Run without CUDA graphs: a quicker start and slower rollouts.")
-    vllm_decode_burst: int = option(
-        16, "Tokens to decode for each turn of vLLM's scheduler, for text models with CUDA graphs.", ge=1
+    vllm_decode_burst: int = option(16, "Tokens to decode for each turn of vLLM's scheduler, with CUDA graphs.", ge=1)
+    vllm_fused_decoding: bool = option(
+        True, "On an H100 or H200, decode layers like Llama's and Qwen3's with our kernels instead of vLLM's."
     )
     vllm_limit_mm_per_prompt: dict[str, Any] | None = option(None, 'Most media in a prompt, as `{"image": 2}`.')
     vllm_mm_processor_cache_gb: float = option(4.0, "GiB of processed media to keep; 0 keeps none.", ge=0)

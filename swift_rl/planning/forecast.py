@@ -148,6 +148,21 @@ class Forecast:
         )
 
     @property
+    def needless_savings(self) -> str | None:
+        """A note on flags that spend time to save memory, if the job would fit as well without them."""
+        if not (self.gpu and self.config.colocates):
+            return None
+        names = "sleep_level", "offload_model", "offload_optimizer"
+        unset: dict[str, Any] = dict.fromkeys((*names, "vllm_gpu_memory_utilization"))
+        free = replace(self, config=replace(self.config, vllm=replace(self.config.vllm, **unset)))
+        needless = [name for name in names if getattr(self.plan, name) and not getattr(free.plan, name)]
+        if not needless or free.estimate.shortfall or free.plan.recompute_above < free.packs[1]:
+            return None
+        flags = " ".join(f"--{name} {self.settings[name]}" for name in needless)
+        share = " and --vllm_gpu_memory_utilization" * bool(self.config.vllm.vllm_gpu_memory_utilization)
+        return f"{flags}: every step spends time on this, and by the estimate the job fits without it{share}"
+
+    @property
     def settings(self) -> dict[str, str]:
         """The plan, as the flags that would ask for it."""
         plan = self.plan

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
+import torch
 
 from swift_rl.backends.backend import Backend
 from swift_rl.cluster.phases import Phases
@@ -22,6 +23,7 @@ logger = logging.getLogger(__name__)
 
 _PROOF_TOKENS = 24
 _SAME_RESULT = 1e-3
+_SPARE_SHARE = 0.05
 
 
 class Colocation:
@@ -35,28 +37,38 @@ class Colocation:
         self.ranks, self.context_length = engine.ranks, engine.context_length
         self.stop_token_ids: Collection[int] = engine.stop_token_ids
         self._resyncs = 0
+        self._offloads_late = False
+        """Whether the engine starts while what is offloaded is still leaving, so that the copy costs no time."""
 
     @contextmanager
     def turn(self, *, resync: bool = False) -> Iterator[int]:
-        """Inside, the engine is awake with the policy's weights and the trainer must not be used."""
+        """Inside, the engine is awake with the policy's weights and the trainer must not be used.
+
+        The optimizer's state stays on the host afterwards, until an update or a checkpoint needs it.
+        """
         backend, plan = self._backend, self._plan
         with self._phases("sync"):
             if plan.sleep_level or plan.offload_model:
                 backend.gradient_memory.offload()
-            if plan.offload_optimizer:
+            if plan.offload_optimizer and not self._offloads_late:
                 backend.optimizer_memory.offload()
             if resync or self.engine.weights_version != self._backend.optimizer.steps_taken:
                 self._resyncs += resync
                 self._sync()
-            if plan.offload_model:
+            if plan.offload_model and not self._offloads_late:
                 backend.weight_memory.offload()
             self.engine.wake()
+        if plan.offload_optimizer:
+            backend.optimizer_memory.offload(wait=False)
+        if plan.offload_model:
+            backend.weight_memory.offload(wait=False)
         yield backend.optimizer.steps_taken
         self._phases.note_gpu_memory()
+        self._offloads_late = self._has_room_to_offload_late()
         with self._phases("sync"):
             self.engine.sleep(plan.sleep_level)
-            for memory in (backend.weight_memory, backend.optimizer_memory, backend.gradient_memory):
-                memory.reload()
+            backend.weight_memory.reload()
+            backend.gradient_memory.reload()
 
     def generate(self, requests: Sequence[Request], sampling: SamplingConfig, **options: Any) -> list[Completion]:
         return self.engine.generate(requests, sampling, weights_version=self._backend.optimizer.steps_taken, **options)
@@ -116,6 +128,17 @@ class Colocation:
             except EngineError as error:
                 return str(error)
         return f"After a sync these tensors differ: {summarise(differing)}" if differing else None
+
+    def _has_room_to_offload_late(self) -> bool:
+        """Measured at the end of a rollout, because offloading is also the remedy for an estimate that is too low."""
+        backend, plan = self._backend, self._plan
+        leaving = plan.offload_model * backend.weight_memory.nbytes
+        leaving += plan.offload_optimizer * backend.optimizer_memory.nbytes
+        if not (leaving and torch.cuda.is_available()):
+            return False
+        free, total = torch.cuda.mem_get_info()
+        # After a late offload PyTorch still holds that memory.
+        return free - leaving * (not self._offloads_late) > _SPARE_SHARE * total
 
     def _sync(self) -> None:
         """Proves each sync complete: in bfloat16, a few stale steps move log-probabilities less than rounding does."""

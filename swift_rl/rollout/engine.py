@@ -103,6 +103,7 @@ class Engine:
             arguments(config, load_format="auto" if load_weights or speculates(config) else "dummy"),
             self._template.unusable_token_ids if self.guard.ban_unusable_tokens else lambda vocab_size: (),
             decode_burst=config.vllm_decode_burst,
+            fused_decoding=config.vllm_fused_decoding and torch.cuda.is_available(),
             policy_temperature=policy_temperature,
         )
         self.context_length = self._core.context_length

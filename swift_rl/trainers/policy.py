@@ -138,7 +138,8 @@ class Policy:
 
     def update(self, samples: Share[Sample], learning_rate: float) -> dict[str, float]:
         """One optimizer step."""
-        metrics, expects_gradient = self._accumulate(samples)
+        with self.backend.optimizer_memory.reloading():
+            metrics, expects_gradient = self._accumulate(samples)
         norm = self.backend.optimizer.step(learning_rate)
         isolation.restore()
         metrics |= {"grad_norm": norm, "learning_rate": learning_rate}

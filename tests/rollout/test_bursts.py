@@ -1,77 +1,11 @@
-"""The runner's part of a burst needs CUDA graphs, so a GPU. cases/bursts.py tests the scheduler's part."""
-
-import numpy as np
 import pytest
 
-from swift_rl.config import GuardConfig, SamplingConfig, VllmConfig
-from tests import tiny
+from tests.rollout.launch import run_cases
 
 pytestmark = [pytest.mark.gpu, pytest.mark.slow]
 
-CONTEXT = 160
-KV_BYTES_PER_TOKEN = 2 * 2 * 64 * 2 * 2
-# Every token visits every expert, so that rounding cannot change its route.
-EXPERTS = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 128}
-TEMPERATURE = 0.7
 
-
-@pytest.fixture(scope="module", params=[("qwen2", {}), ("qwen3_moe", EXPERTS)], ids=["dense", "experts"])
-def engine(request, tmp_path_factory):
-    from swift_rl.rollout import Engine
-
-    family, more = request.param
-    sizes = {"hidden_size": 256, "head_dim": 64, "initializer_range": 0.05} | more
-    model = tiny.save_model(tmp_path_factory.mktemp("model"), family, **sizes)
-    # The cache holds a few sequences only, and fewer run at a time than are asked for: requests wait and are preempted.
-    config = VllmConfig(vllm_max_model_len=CONTEXT, vllm_max_num_seqs=16, sleep_level=0)
-    guard = GuardConfig(stop_repetition=False)
-    return Engine(model, config, guard, kv_cache_bytes=1024 * KV_BYTES_PER_TOKEN, policy_temperature=TEMPERATURE)
-
-
-def requests():
-    from swift_rl.rollout import Request
-
-    rng = np.random.default_rng(0)
-    prompts = [rng.integers(4, 46, length) for length in (1, 5, 15, 16, 17, 60, 100, 140, CONTEXT - 2, CONTEXT - 1)]
-    return [Request(prompt, seed=seed, logprobs=seed % 3 > 0) for prompt in prompts for seed in range(6)]
-
-
-def test_every_token_of_a_burst_was_sampled_in_its_own_context(engine):
-    batch, steps = requests(), []
-    step = engine._core.step
-    engine._core.step = lambda: steps.append(outputs := step()) or outputs
-    completions = engine.generate(batch, SamplingConfig(max_completion_length=70, temperature=TEMPERATURE, top_p=0.9))
-    del engine._core.step
-    assert max(len(output.token_ids) for outputs, _ in steps for output in outputs) == 16
-
-    plain = tiny.load_plain(engine._core.config.model_config.model).cuda()
-    for request, done in zip(batch, completions, strict=True):
-        limit = min(70, CONTEXT - len(request.token_ids))
-        stops = np.isin(done.token_ids, list(engine.stop_token_ids))
-        assert not stops[:-1].any()
-        assert done.finish_reason == ("stop" if stops[-1] else "length")
-        assert len(done.token_ids) <= limit if stops[-1] else len(done.token_ids) == limit
-        if request.logprobs:
-            expected = tiny.plain_logprobs(
-                plain, request.token_ids, done.token_ids, TEMPERATURE, engine.banned_token_ids
-            )
-            np.testing.assert_allclose(done.logprobs, expected.detach().cpu(), atol=0.15)
-
-
-@pytest.mark.parametrize("options", [{}, {"top_k": 8, "top_p": 0.9, "repetition_penalty": 1.5}])
-def test_bursts_sample_what_single_steps_sample(engine, options):
-    """All requests start and end together, so that both runs have batches of the same shapes, which round alike."""
-    from swift_rl.rollout import Request
-    from tests.rollout.helpers import accepted_drafts, random_prompts, without_stop_ids
-
-    batch = [Request(prompt, seed=seed, logprobs=True) for seed, prompt in enumerate(random_prompts(range(1, 24, 2)))]
-    sampling, runs = SamplingConfig(max_completion_length=40, temperature=TEMPERATURE, **options), []
-    for length in (1, 16):
-        engine.clear_caches()
-        engine._core.bursts.scheduling.length = length
-        with without_stop_ids(engine), accepted_drafts(engine) as further:
-            runs.append(engine.generate(batch, sampling))
-        assert max(further) == length - 1
-    for singly, in_bursts in zip(*runs, strict=True):
-        np.testing.assert_array_equal(in_bursts.token_ids, singly.token_ids)
-        np.testing.assert_array_equal(in_bursts.logprobs, singly.logprobs)
+@pytest.mark.usefixtures("untuned_kernels")
+@pytest.mark.parametrize("model", ["hybrid", "experts", "dense", "window", "qwen2_5_vl", "qwen3_vl"])
+def test_on_a_gpu(model, tmp_path):
+    run_cases("graphs.py", tmp_path, cold=True, keyword=model)

@@ -24,6 +24,11 @@ def test_one_rank(cases, tmp_path):
     run_cases(cases, tmp_path)
 
 
+def test_fused_layers(tmp_path, monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    run_cases("fused_layers.py", tmp_path, cold=True)
+
+
 @pytest.mark.parametrize("cases", ["tensor_parallel.py", "replicas.py"])
 def test_two_ranks(cases, tmp_path):
     run_cases(cases, tmp_path, ranks=2)

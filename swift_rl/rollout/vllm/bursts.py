@@ -11,29 +11,32 @@ import numpy as np
 import torch
 from torch import Tensor
 from vllm.config import CUDAGraphMode
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
 from vllm.v1.outputs import AsyncModelRunnerOutput, LogprobsLists
+from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.model_states.mamba_hybrid import MambaHybridModelState
 
 _BURSTS_PER_COMPLETION = 8
 """At least, while requests wait. One that ends within a burst keeps its seat for the rest of it, and for the next."""
 
 
 def can_burst(config: Any, runner: Any) -> bool:
-    """Whether a step is a graph, and a request is only a position, a last token and a KV cache that only grows."""
+    """Whether a step is a graph, and a request needs nothing from the host as long as its cache has room."""
     return (
         not config.model_config.enforce_eager
         and config.scheduler_config.async_scheduling
         and config.parallel_config.pipeline_parallel_size == config.parallel_config.decode_context_parallel_size == 1
         and not (config.speculative_config or config.lora_config or config.kv_transfer_config)
         and not (config.aux_output_config.enabled or config.model_config.return_sampling_mask)
-        and not (runner.uses_inputs_embeds or config.model_config.uses_mrope)
-        and has_plain_cache(runner.kv_cache_config)
+        and type(runner.model_state) in (DefaultModelState, MambaHybridModelState)
+        and has_known_cache(runner.kv_cache_config)
     )
 
 
-def has_plain_cache(cache: Any) -> bool:
-    """Whether all layers keep every token, with neither a window nor a recurrent state."""
-    return [group.manager_config.manager_cls for group in cache.kv_cache_groups] == [FullAttentionManager]
+def has_known_cache(cache: Any) -> bool:
+    """Each of these kinds is freed, and shared with other requests, only up to the tokens that have landed."""
+    known = FullAttentionManager, SlidingWindowManager, MambaManager
+    return all(group.manager_config.manager_cls in known for group in cache.kv_cache_groups)
 
 
 class BurstScheduling:
@@ -120,7 +123,8 @@ class Bursts:
         batch, tables = state.input_batch, self._runner.block_tables
         if batch.num_tokens != batch.num_reqs or batch.is_prefilling_np.any() or batch.has_structured_output_reqs:
             return first
-        slots = tables.num_blocks.np[0, batch.idx_mapping_np] * tables.block_sizes[0]
+        # A recurrent state gets no block in advance, so a burst ends where one has to move to its next.
+        slots = (tables.num_blocks.np[:, batch.idx_mapping_np].T * tables.block_sizes).min(axis=1)
         steps = self.scheduling.book(batch.req_ids, slots)
         return _BurstOutput(first, self._decode(batch, graph, steps)) if steps else first
 
@@ -137,10 +141,7 @@ class Bursts:
             slots = runner.block_tables.compute_slot_mappings(
                 batch.idx_mapping, batch.query_start_loc, batch.positions, batch.num_tokens_after_padding
             )
-            # Refreshes the buffers that the graph's attention kernels read.
-            runner.model_state.prepare_attn(
-                batch, CUDAGraphMode.FULL, blocks, slots, runner.attn_groups, runner.kv_cache_config
-            )
+            self._refresh_inputs(batch, blocks, slots)
             output, *_ = runner.sample(self._replay(graph), batch, None)
             sampled = output.sampled_token_ids
             runner.postprocess_sampled(
@@ -148,6 +149,15 @@ class Bursts:
             )
             outputs.append(output)
         return outputs
+
+    def _refresh_inputs(self, batch: Any, blocks: tuple[Tensor, ...], slots: Tensor) -> None:
+        """The other buffers that the graph reads: attention's, M-RoPE's positions, and embeddings in place of ids."""
+        runner, state = self._runner, self._runner.model_state
+        state.preprocess_state(batch, blocks, runner.kv_cache_config, runner.req_states.num_computed_tokens.gpu)
+        state.prepare_attn(batch, CUDAGraphMode.FULL, blocks, slots, runner.attn_groups, runner.kv_cache_config)
+        if runner.uses_inputs_embeds:
+            state.prepare_inputs_embeds({}, batch, runner.req_states)
+        state.prepare_inputs(batch, runner.req_states)
 
 
 class _BurstOutput(AsyncModelRunnerOutput):

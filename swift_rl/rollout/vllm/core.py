@@ -7,6 +7,7 @@ vLLM's output processor, which builds text and objects for every token.
 import gc
 import logging
 from collections.abc import Callable, Collection, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -68,6 +69,7 @@ class VllmCore:
         ban: Callable[[int], Sequence[int]],
         *,
         decode_burst: int = 1,
+        fused_decoding: bool = False,
         policy_temperature: float | None = None,
     ) -> None:
         if policy_temperature:
@@ -83,9 +85,10 @@ class VllmCore:
             model = self.config.model_config
             self.banned_token_ids = sorted({*ban(model.get_vocab_size()), *(model.masked_token_ids or ())})
             model.masked_token_ids = self.banned_token_ids or None
-            self._engine = LLMEngine.from_vllm_config(
-                self.config, UsageContext.LLM_CLASS, disable_log_stats=arguments["disable_log_stats"]
-            )
+            with _fusing(self.config) if fused_decoding else nullcontext([]) as self.fused_layers:
+                self._engine = LLMEngine.from_vllm_config(
+                    self.config, UsageContext.LLM_CLASS, disable_log_stats=arguments["disable_log_stats"]
+                )
         gc.freeze()  # Sleeping collects garbage, which takes long over everything that start-up created.
 
         self._core = self._engine.engine_core
@@ -111,8 +114,7 @@ class VllmCore:
             self.bursts = Bursts(runner, BurstScheduling(self._core.engine_core.scheduler, decode_burst))
         elif decode_burst not in (1, VllmConfig().vllm_decode_burst):
             logger.info(
-                "note: --vllm_decode_burst: not used: it takes CUDA graphs and a text model with plain attention, "
-                "without speculation or routing replay"
+                "note: --vllm_decode_burst: not used: it takes CUDA graphs, without speculation or routing replay"
             )
 
     def placeholder_id(self, kind: str) -> int | None:
@@ -232,6 +234,13 @@ class VllmCore:
 
     def wake(self, part: str) -> None:
         self._engine.wake_up([part])
+
+
+def _fusing(config: Any) -> AbstractContextManager[list[Any]]:
+    """Imported late, because vLLM's models choose some kernels when they are imported."""
+    from swift_rl.rollout.vllm.fused_layers import captured_with_fused_layers
+
+    return captured_with_fused_layers(config)
 
 
 def _likeliest(tensors: Any) -> Likeliest:

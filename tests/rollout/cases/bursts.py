@@ -1,4 +1,4 @@
-"""Bursts in vLLM's real scheduler. The model is a formula that reads its context from the cache slots it was given."""
+"""Bursts in vLLM's real scheduler. The model is a formula that reads its context from the cache that it was given."""
 
 import zlib
 from collections import defaultdict, deque
@@ -10,16 +10,17 @@ from vllm import EngineArgs, SamplingParams
 from vllm.utils.hashing import sha256
 from vllm.v1.core import kv_cache_utils
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
-from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager
-from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, ManagerConfig
+from vllm.v1.core.single_type_kv_cache_manager import FullAttentionManager, MambaManager, SlidingWindowManager
+from vllm.v1.kv_cache_interface import AttentionSpec, KVCacheConfig, KVCacheGroup, MambaSpec, ManagerConfig
 from vllm.v1.outputs import ModelRunnerOutput
 from vllm.v1.request import Request
 from vllm.v1.structured_output import StructuredOutputManager
 
-from swift_rl.rollout.vllm.bursts import BurstScheduling
+from swift_rl.rollout.vllm.bursts import BurstScheduling, has_known_cache
 from tests import tiny
 
 BLOCK, CONTEXT, BURST, STOP, VOCABULARY = 16, 200, 16, 0, 60
+WINDOW = 20
 
 
 def next_token(context, seed):
@@ -36,25 +37,28 @@ def plain_completion(prompt, seed, limit):
 class Runner:
     """Keeps each request's state, as vLLM's runner does, and takes the further steps that `book` grants."""
 
-    def __init__(self, scheduling, blocks):
-        self.scheduling, self.cache = scheduling, np.zeros((blocks, BLOCK), np.uint8)
+    def __init__(self, scheduling, blocks, kinds):
+        self.scheduling, self.kinds, self.cache = scheduling, kinds, np.zeros((blocks, CONTEXT), np.uint8)
         self.tokens, self.blocks, self.computed, self.prefill = {}, {}, {}, {}
         self.steps = self.steps_in_bursts = 0
 
     def run(self, turn):
         for new in turn.scheduled_new_reqs:
-            self.tokens[new.req_id], self.blocks[new.req_id] = list(new.prefill_token_ids), list(new.block_ids[0])
+            self.tokens[new.req_id] = list(new.prefill_token_ids)
+            self.blocks[new.req_id] = [list(blocks) for blocks in new.block_ids]
             self.computed[new.req_id], self.prefill[new.req_id] = new.num_computed_tokens, len(new.prefill_token_ids)
         cached = turn.scheduled_cached_reqs
-        for name, blocks, computed in zip(
-            cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True
-        ):
+        for name, new, computed in zip(cached.req_ids, cached.new_block_ids, cached.num_computed_tokens, strict=True):
             assert computed == self.computed[name]
-            self.blocks[name] += blocks[0] if blocks else []
+            for blocks, more in zip(self.blocks[name], new or (), strict=False):
+                blocks += more
+        for source, target in turn.kv_cache_block_copies or ():
+            self.cache[target] = self.cache[source]
         names = list(turn.num_scheduled_tokens)
         sampled, further = [self._forward(name, turn.num_scheduled_tokens[name]) for name in names], 0
         if names and all(self.computed[name] > self.prefill[name] for name in names):
-            further = self.scheduling.book(names, np.array([BLOCK * len(self.blocks[name]) for name in names]))
+            slots = [BLOCK * min(map(len, self.blocks[name])) for name in names]
+            further = self.scheduling.book(names, np.array(slots))
         for _ in range(further):
             for name, tokens in zip(names, sampled, strict=True):
                 tokens += self._forward(name, 1)
@@ -63,15 +67,35 @@ class Runner:
         return ModelRunnerOutput(req_ids=names, sampled_token_ids=sampled)
 
     def _forward(self, name, count):
-        tokens, blocks, end = self.tokens[name], self.blocks[name], self.computed[name] + count
+        """A recurrent state is the whole context, in the block of its last token."""
+        tokens, start, end = self.tokens[name], self.computed[name], self.computed[name] + count
         assert end < CONTEXT
-        for position in range(end - count, end):
-            self.cache[blocks[position // BLOCK], position % BLOCK] = tokens[position]
+        for kind, blocks in zip(self.kinds, self.blocks[name], strict=True):
+            if kind == "state":
+                earlier = self.cache[blocks[(start - 1) // BLOCK], :start].tolist()
+                assert earlier == tokens[:start]
+                self.cache[blocks[(end - 1) // BLOCK]] = tokens[:end] + [STOP] * (CONTEXT - end)
+                continue
+            for position in range(start, end):
+                self.cache[blocks[position // BLOCK], position % BLOCK] = tokens[position]
+            first = max(0, start + 1 - WINDOW) if kind == "window" else 0
+            assert self.cache[blocks, :BLOCK].ravel()[first:end].tolist() == tokens[first:end]
         self.computed[name] = end
         if end < len(tokens):
             return []
-        tokens.append(next_token(self.cache[blocks].ravel()[:end], int(name)))
+        tokens.append(next_token(tokens, int(name)))
         return tokens[-1:]
+
+
+def cache_group(kind):
+    if kind == "state":
+        spec = MambaSpec(block_size=BLOCK, shapes=((1,),), dtypes=(torch.float32,))
+        return KVCacheGroup({kind: spec}, ManagerConfig(MambaManager, MambaManager.Params(True)), BLOCK)
+    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
+    manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
+    if kind == "window":
+        manager = ManagerConfig(SlidingWindowManager, SlidingWindowManager.Params(sliding_window=WINDOW))
+    return KVCacheGroup({kind: spec}, manager, BLOCK)
 
 
 @pytest.fixture(scope="module")
@@ -82,15 +106,14 @@ def config(tmp_path_factory):
     return config.create_engine_config()
 
 
-def generate(config, requests, *, blocks, seats, budget=2048):
+def generate(config, requests, *, blocks, seats, budget=2048, kinds=("full",)):
     """Each turn is scheduled before the last one's output is read, as on a GPU."""
     config.cache_config.num_gpu_blocks = blocks
-    spec = AttentionSpec(block_size=BLOCK, num_kv_heads=1, head_size=1, dtype=torch.float32)
-    manager = ManagerConfig(FullAttentionManager, FullAttentionManager.Params())
-    cache = KVCacheConfig(blocks, [], [KVCacheGroup({"layer": spec}, manager, BLOCK)], hash_block_size=BLOCK)
+    cache = KVCacheConfig(blocks, [], list(map(cache_group, kinds)), hash_block_size=BLOCK)
+    assert has_known_cache(cache)
     scheduler = AsyncScheduler(config, cache, StructuredOutputManager(config), BLOCK)
     scheduler.max_num_active_reqs, scheduler.max_num_scheduled_tokens = seats, budget
-    runner = Runner(BurstScheduling(scheduler, BURST), blocks)
+    runner = Runner(BurstScheduling(scheduler, BURST), blocks, kinds)
     hasher = kv_cache_utils.get_request_block_hasher(BLOCK, sha256)
     submitted = []
     for seed, (prompt, limit) in enumerate(requests):
@@ -117,14 +140,17 @@ def groups(random, lengths, limits):
     return [(prompt, int(random.choice(limits))) for prompt in prompts for _ in range(4)]
 
 
-def test_bursts_give_what_single_steps_give_whatever_runs_short(config):
+@pytest.mark.parametrize("kinds", [("full",), ("full", "window"), ("full", "state")], ids="+".join)
+def test_bursts_give_what_single_steps_give_whatever_runs_short(config, kinds):
     preemptions = in_bursts = 0
     for seed in range(150):
         random = np.random.default_rng(seed)
         lengths = random.choice([1, 2, 15, 16, 17, 32, 60, 150, CONTEXT - 2, CONTEXT - 1], 8)
-        room = {"blocks": [15, 30, 500], "seats": [1, 5, 64], "budget": [64, 2048]}
+        room = {"blocks": [15 * len(kinds), 30 * len(kinds), 500], "seats": [1, 5, 64], "budget": [64, 2048]}
         requests = groups(random, lengths, [1, 2, 16, 17, 18, 70, CONTEXT])
-        runner, preempted = generate(config, requests, **{key: int(random.choice(room[key])) for key in room})
+        runner, preempted = generate(
+            config, requests, kinds=kinds, **{key: int(random.choice(room[key])) for key in room}
+        )
         preemptions, in_bursts = preemptions + preempted, in_bursts + runner.steps_in_bursts
     assert preemptions > 50
     assert in_bursts > 1000

@@ -29,7 +29,7 @@ from vllm.v1.worker.gpu.states import RequestState
 
 from swift_rl.rollout import EngineError
 from swift_rl.rollout.vllm import nccl
-from swift_rl.rollout.vllm.bursts import _BurstOutput, has_plain_cache
+from swift_rl.rollout.vllm.bursts import _BurstOutput
 from tests import tiny
 from tests.rollout.helpers import build
 
@@ -43,10 +43,11 @@ BURSTS = {
     "execute_model_state cudagraph_manager block_tables req_states model_state attn_groups kv_cache_config",
     ModelCudaGraphManager: "run_fullgraph(desc)",
     DefaultModelState: "prepare_attn(input_batch,cudagraph_mode,block_tables,slot_mappings,attn_groups,"
-    "kv_cache_config)",
+    "kv_cache_config) preprocess_state(input_batch,block_tables,kv_cache_config,num_computed_tokens) "
+    "prepare_inputs_embeds(scheduled_encoder_inputs,input_batch,req_states) prepare_inputs(input_batch,req_states)",
     BlockTables: "compute_slot_mappings(idx_mapping,query_start_loc,positions,num_tokens_padded) "
     "block_sizes num_blocks input_block_tables",
-    RequestState: "last_sampled_tokens",
+    RequestState: "last_sampled_tokens num_computed_tokens",
     ExecuteModelState: "input_batch",
     InputBatch: "req_ids num_reqs num_reqs_after_padding num_tokens num_tokens_after_padding idx_mapping "
     "idx_mapping_np "
@@ -88,11 +89,10 @@ def test_bursts_rely_on_the_shape_of_a_runner_s_output():
     assert LogprobsTensors._fields[:3] == ("logprob_token_ids", "logprobs", "selected_token_ranks")
 
 
-@pytest.mark.parametrize("windows", [0, 1, 2])
-def test_bursts_rely_on_a_window_showing_in_the_cache_s_config(tmp_path, windows):
-    layer_types = ["sliding_attention"] * windows + ["full_attention"] * (2 - windows)
-    folder = tiny.save_model(tmp_path, "qwen2", use_sliding_window=True, sliding_window=32, layer_types=layer_types)
-    assert has_plain_cache(build(folder)._core._worker.model_runner.kv_cache_config) == (windows == 0)
+def test_bursts_rely_on_repeating_all_that_a_step_prepares():
+    prepared = {name for name in calls(GPUModelRunner.execute_model) if name.startswith("model_state.")}
+    repeated = "preprocess_state prepare_attn prepare_inputs_embeds prepare_inputs dummy_inputs_embeds"
+    assert prepared == {f"model_state.{name}" for name in repeated.split()}
 
 
 def test_tempering_relies_on_a_gpu_sampling_from_compute_logits():

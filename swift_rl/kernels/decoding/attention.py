@@ -1,0 +1,121 @@
+"""One query of each request attends to a paged KV cache. Few requests are each cut into stretches, to fill the card."""
+
+# mypy: disable-error-code="no-untyped-def"
+# ruff: noqa: ANN001, ANN202  (Triton gives annotations a meaning of its own)
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from swift_rl.kernels.decoding.chain import processors, release, wait
+
+_MOST_STRETCHES = 32
+
+
+class PagedCache(NamedTuple):
+    keys: Tensor
+    """[blocks, tokens of a block, heads, width]. The values have the same strides."""
+    values: Tensor
+    blocks: Tensor
+    """[requests, blocks]"""
+    lengths: Tensor
+    """With the new token, and 0 for the requests that pad a batch."""
+    slots: Tensor
+    """Where each new token goes, or -1."""
+
+
+class Tiling(NamedTuple):
+    tokens: int
+    warps: int
+    stages: int
+    programs: int
+    """For each of the card's processors."""
+
+
+@triton.jit
+def _attend(
+    queries,
+    keys,
+    values,
+    blocks,
+    lengths,
+    out,
+    masses,
+    scale,
+    request_stride,
+    block_stride,
+    token_stride,
+    head_stride,
+    group: tl.constexpr,
+    width: tl.constexpr,
+    block_size: tl.constexpr,
+    rows: tl.constexpr,
+    tile: tl.constexpr,
+):
+    head, stretch, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    length, stretches = tl.load(lengths + request), tl.num_programs(1)
+    size = tl.cdiv(length, stretches * tile) * tile
+    start, end = stretch * size, tl.minimum((stretch + 1) * size, length)
+    member, channel = tl.arange(0, rows), tl.arange(0, width)[None, :]
+    row, is_member = (request * tl.num_programs(0) + head) * group + member, member < group
+    wait()
+    release()
+
+    query = tl.load(queries + row[:, None] * width + channel, is_member[:, None], 0.0)
+    peak, mass = tl.full((rows,), -1e30, tl.float32), tl.zeros((rows,), tl.float32)
+    mixed = tl.zeros((rows, width), tl.float32)
+    for first in range(start, end, tile):
+        position = first + tl.arange(0, tile)
+        inside = position < end
+        block = tl.load(blocks + request * request_stride + position // block_size, inside, 0).to(tl.int64)
+        at = (block * block_stride + position % block_size * token_stride + head * head_stride)[:, None] + channel
+        key, value = tl.load(keys + at, inside[:, None], 0.0), tl.load(values + at, inside[:, None], 0.0)
+        scores = tl.where(inside[None, :], tl.dot(query, key.T) * scale, -float("inf"))
+        new_peak = tl.maximum(peak, tl.max(scores, 1))
+        weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
+        mixed = tl.dot(weights.to(value.dtype), value, mixed * shrink[:, None])
+        peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
+    mass, row = tl.maximum(mass, 1.0), row * stretches + stretch  # It is below 1 only without any token.
+    tl.store(out + row[:, None] * width + channel, mixed / mass[:, None], is_member[:, None])
+    if masses is not None:
+        tl.store(masses + row, peak + tl.log2(mass), is_member)
+
+
+@triton.jit(do_not_specialize=["stretches"])
+def _join(parts, masses, out, stretches, width: tl.constexpr, most: tl.constexpr):
+    row, stretch, channel = tl.program_id(0), tl.arange(0, most), tl.arange(0, width)
+    inside, at = stretch < stretches, row * stretches + stretch
+    release()
+    wait()
+    mass = tl.load(masses + at, inside, -float("inf"))
+    part = tl.load(parts + at[:, None] * width + channel[None, :], inside[:, None], 0.0)
+    share = tl.exp2(mass - tl.max(mass))
+    tl.store(out + row * width + channel, tl.sum(part * share[:, None], 0) / tl.sum(share))
+
+
+def attend(queries: Tensor, cache: PagedCache, scale: float, tiling: Tiling | None = None) -> Tensor:
+    """[requests, heads x width]. The cache already holds the new tokens."""
+    (requests, heads, width), (_, block_size, key_heads, _) = queries.shape, cache.keys.shape
+    tiling, group = tiling or Tiling(64, 4, 3, 4), heads // key_heads
+    stretches = min(max(tiling.programs * processors(queries.device) // (requests * key_heads), 1), _MOST_STRETCHES)
+    parts = out = queries.new_empty(requests, heads * width)
+    masses = None
+    if stretches > 1:
+        parts = queries.new_empty(requests * heads, stretches, width, dtype=torch.float32)
+        masses = parts.new_empty(requests * heads, stretches)
+    _attend[key_heads, stretches, requests](
+        *(queries, cache.keys, cache.values, cache.blocks, cache.lengths, parts, masses, scale * math.log2(math.e)),
+        *(cache.blocks.stride(0), *cache.keys.stride()[:3]),
+        *(group, width, block_size, max(triton.next_power_of_2(group), 16), tiling.tokens),
+        num_warps=tiling.warps,
+        num_stages=tiling.stages,
+        launch_pdl=True,
+    )
+    if stretches > 1:
+        most = 8 if stretches <= 8 else _MOST_STRETCHES
+        _join[(requests * heads,)](parts, masses, out, stretches, width, most, num_warps=most // 8, launch_pdl=True)
+    return out
