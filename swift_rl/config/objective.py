@@ -123,7 +123,9 @@ class GrpoConfig(Section):
         4.0, "fipo: past this ratio, a token with a negative advantage weighs between 0.8 and 1.", gt=0
     )
     rollout_importance_sampling_mode: RolloutCorrection | None = option(
-        None, "Correct the loss for the difference between the engine's probabilities and the trainer's."
+        None,
+        "Correct the loss for the difference between the engine's probabilities and the trainer's.",
+        shown="token_truncate with FP8 rollouts, otherwise none",
     )
     rollout_importance_sampling_threshold: float = option(2.0, "Where that correction truncates or masks.", gt=0)
     off_policy_sequence_mask_delta: float | None = option(

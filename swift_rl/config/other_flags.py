@@ -127,7 +127,7 @@ _REFUSED = {
     "there are no training callbacks": "callbacks:list",
     "ranks are started by torchrun, through NPROC_PER_NODE and NNODES": "use_ray=false",
     "training runs in bfloat16 or float32": """
-        fp16=false fp8_format fp8_param_gather=false fp4_format fp4_param_gather=false vllm_quantization""",
+        fp16=false fp8_format fp8_param_gather=false fp4_format fp4_param_gather=false""",
     "set these as environment variables": "model_kwargs",
     "the model is built as its own config.json and tokenizer describe it": """
         new_special_tokens:list rope_scaling megatron_extra_kwargs local_repo_path mtp_num_layers=0""",

@@ -3,10 +3,12 @@
 # ruff: noqa: RUF009  (`option` returns a dataclass field)
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from swift_rl.config.options import Section, option
 from swift_rl.errors import UsageError
+
+FP8_FLAGS = ("vllm_quantization", "vllm_kv_cache_dtype")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,8 +52,12 @@ class VllmConfig(Section):
     vllm_enforce_eager: bool = option(False, "Run without CUDA graphs: a quicker start and slower rollouts.")
     vllm_decode_burst: int = option(16, "Tokens to decode for each turn of vLLM's scheduler, with CUDA graphs.", ge=1)
     vllm_fused_decoding: bool = option(
-        True, "On an H100 or H200, decode layers like Llama's and Qwen3's with our kernels instead of vLLM's."
+        True, "On an H100 or H200, sample, and decode layers like Llama's and Qwen3's, with our kernels, not vLLM's."
     )
+    vllm_quantization: Literal["fp8"] | None = option(
+        None, "Round the engine's weights and activations to 8 bits. The loss then corrects for the difference."
+    )
+    vllm_kv_cache_dtype: Literal["auto", "fp8"] = option("auto", "fp8 does the same for the engine's KV cache.")
     vllm_limit_mm_per_prompt: dict[str, Any] | None = option(None, 'Most media in a prompt, as `{"image": 2}`.')
     vllm_mm_processor_cache_gb: float = option(4.0, "GiB of processed media to keep; 0 keeps none.", ge=0)
     vllm_engine_kwargs: dict[str, Any] = option({}, "Further arguments for the vLLM engine.")
@@ -70,6 +76,10 @@ class VllmConfig(Section):
     offload_optimizer: bool | None = option(
         None, "Keep the optimizer's state on the host during rollouts.", shown="the fastest that fits"
     )
+
+    @property
+    def uses_fp8(self) -> bool:
+        return "fp8" in (self.vllm_quantization, self.vllm_kv_cache_dtype)
 
     def _resolve(self) -> None:
         # What the guards and the weight sync rely on.

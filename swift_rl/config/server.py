@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 
 from swift_rl.config.inputs import ModelConfig
 from swift_rl.config.options import DERIVED, Section, flag_names, option, set_aside
-from swift_rl.config.rollout import VllmConfig
+from swift_rl.config.rollout import FP8_FLAGS, VllmConfig
 from swift_rl.errors import UsageError
 
 KEY_VARIABLE = "SWIFT_RL_API_KEY"
@@ -119,7 +119,9 @@ def settle_for_trainer(given: dict[str, Any]) -> Iterator[tuple[str, str]]:
         yield from set_aside(given, remote, "not used: vLLM runs inside the training processes, with no server")
         return
     yield from set_aside(given, set(_COLOCATION_FLAGS), "not used: the trainer has its GPUs to itself")
-    yield from set_aside(given, flag_names(VllmConfig) - set(_PROMPT_LIMITS), "not used: give it to `swift rollout`")
+    yield from set_aside(
+        given, flag_names(VllmConfig) - {*_PROMPT_LIMITS, *FP8_FLAGS}, "not used: give it to `swift rollout`"
+    )
     given |= {"sleep_level": 0, "offload_model": False, "offload_optimizer": False}
 
 

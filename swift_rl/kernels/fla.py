@@ -5,6 +5,10 @@ from fla.modules.norm.fused_norm_gate import rms_norm_gated
 from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 from torch import Tensor
 
+from swift_rl.kernels.compilation import compile_variants_together
+
+compile_variants_together()
+
 
 def convolve(rows: Tensor, filters: Tensor) -> Tensor:
     return causal_conv1d(rows[None], filters, activation="silu")[0][0]

@@ -96,6 +96,8 @@ class Engine:
                 self._tokenizer_folder = TemporaryDirectory(prefix="swift_rl-tokenizer-")
                 copy_model_files(model_dir, Path(self._tokenizer_folder.name), dtype)
                 arguments = partial(arguments, tokenizer=self._tokenizer_folder.name)
+        if config.uses_fp8 and not torch.cuda.is_available():
+            logger.info("note: --vllm_quantization, --vllm_kv_cache_dtype: not used: FP8 takes a GPU")
         if speculates(config) and not self._may_speculate(model_dir, arguments(config)):
             config = without_speculation(config)
         # No sync reaches a draft model, so its weights have to come from the disk.
@@ -103,7 +105,7 @@ class Engine:
             arguments(config, load_format="auto" if load_weights or speculates(config) else "dummy"),
             self._template.unusable_token_ids if self.guard.ban_unusable_tokens else lambda vocab_size: (),
             decode_burst=config.vllm_decode_burst,
-            fused_decoding=config.vllm_fused_decoding and torch.cuda.is_available(),
+            fused_decoding=config.vllm_fused_decoding,
             policy_temperature=policy_temperature,
         )
         self.context_length = self._core.context_length

@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 _PROBE_TOKENS = 32
 TOLERANCES = {torch.float32: 0.005, torch.bfloat16: 0.15}
+_FP8_TOLERANCE = 0.5
 _NO_CULPRIT = (
     "Loading the tensors once more changes none, so the cause is a stale cache, vLLM's loader or the computation. Try "
     "--vllm_enable_prefix_caching false or --vllm_enforce_eager true; if the gap is noise, --verify_tolerance"
@@ -33,8 +34,9 @@ class Verifier:
         self._config, self._world, self._policy, self._generator = config, world, policy, generator
         self._gaps: list[float] = []
         temperature = config.sampling.temperature
+        usual = _FP8_TOLERANCE if config.vllm.uses_fp8 and torch.cuda.is_available() else TOLERANCES[policy.dtype]
         # A low temperature magnifies rounding errors in the logits along with everything else.
-        self._tolerance = config.guard.verify_tolerance or TOLERANCES[policy.dtype] / min(temperature, 1)
+        self._tolerance = config.guard.verify_tolerance or usual / min(temperature, 1)
         # Without top-k, top-p and penalties, a probe's log-probabilities are the ones that the trainer computes.
         self.sampling = SamplingConfig(
             max_completion_length=min(_PROBE_TOKENS, config.sampling.max_completion_length), temperature=temperature

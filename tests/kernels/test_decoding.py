@@ -100,9 +100,37 @@ def test_attend(decoding, heads, key_heads, width, copies, is_cut):
         keys, values = pair.float().repeat_interleave(heads // key_heads, dim=2)
         weights = (0.2 * torch.einsum("hc,thc->ht", queries[request].float(), keys)).softmax(1)
         exact[request] = torch.einsum("ht,thc->hc", weights, values)
-    uncut = decoding.attention.Tiling(tokens=64, warps=4, stages=3, programs=0)
+    uncut = decoding.attention.Tiling(tokens=64, warps=4, stages=3, programs=0, ahead=64)
     found = decoding.attend(queries, cache, 0.2, None if is_cut else uncut)
     assert_rounds_to(found, exact.flatten(1), atol=1e-5 if INTERPRETED else 2**-6)
+
+
+@pytest.mark.parametrize("varied", ["seeds", "positions"])
+def test_draws_follow_the_softmax(decoding, varied):
+    """A block with one likely token must weigh as much as one with many unlikely ones."""
+    draws, size = 400 if INTERPRETED else 200_000, 3100
+    shares = torch.zeros(size, device=DEVICE)
+    shares[[5, 6, 3099]], shares[1024:2048] = torch.tensor([0.3, 0.1, 0.2], device=DEVICE), 0.4 / 1024
+    logits, counting = (shares.log() + 7).to(DTYPE), torch.arange(draws, device=DEVICE)
+    seats, positions = (counting, 0 * counting) if varied == "seeds" else (0 * counting, counting)
+    tokens = decoding.draw(
+        logits.expand(draws, -1), seats, torch.ones(draws, device=DEVICE), counting - 2**62, positions
+    )
+    found, expected = tokens.bincount(minlength=size), draws * logits.double().softmax(0)
+    assert not found[shares == 0].any()
+    for part in (5, 6, 3099, slice(1024, 1280), slice(1280, 2048)):
+        assert abs(found[part].sum() - expected[part].sum()) < 4 * expected[part].sum().sqrt()
+
+
+def test_a_draw_depends_on_its_own_row_alone_and_is_greedy_at_0(decoding):
+    logits, seats = normal(6, 5000), torch.tensor([3, 0, 5, 1, 2, 4], device=DEVICE)
+    logits[:2, 1500:1502] = 9  # The first of a tie wins, though the second row has more mass elsewhere.
+    logits[1, 2048:3072] = 8
+    temperatures, seeds = torch.tensor([0.0, 1, 1, 0, 1, 1], device=DEVICE), torch.arange(6, device=DEVICE)
+    together = decoding.draw(logits, seats, temperatures, seeds, seats).tolist()
+    assert together[:2] == [1500, 1500]
+    assert together[2:] != logits[2:].argmax(1).tolist()
+    assert together[4:] == decoding.draw(logits[4:], seats[4:], temperatures, seeds, seats[4:]).tolist()
 
 
 @pytest.mark.gpu

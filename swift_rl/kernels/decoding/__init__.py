@@ -9,5 +9,16 @@ from swift_rl.kernels.decoding.attention import PagedCache, attend
 from swift_rl.kernels.decoding.heads import HeadNorms, Rope, split_heads
 from swift_rl.kernels.decoding.linear import gated_product, product_parts
 from swift_rl.kernels.decoding.norm import add_and_norm
+from swift_rl.kernels.decoding.sampling import draw
 
-__all__ = ["HeadNorms", "PagedCache", "Rope", "add_and_norm", "attend", "gated_product", "product_parts", "split_heads"]
+__all__ = [
+    "HeadNorms",
+    "PagedCache",
+    "Rope",
+    "add_and_norm",
+    "attend",
+    "draw",
+    "gated_product",
+    "product_parts",
+    "split_heads",
+]

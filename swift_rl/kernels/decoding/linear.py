@@ -14,6 +14,8 @@ from swift_rl.kernels.decoding.chain import prefetch, processors, release, wait
 from swift_rl.kernels.elementwise import swiglu
 
 _MOST_PARTS = 8
+_SMALL_BYTES = 2**23
+"""Such a matrix is read in less time than a kernel takes to start and to end."""
 
 
 class Tiling(NamedTuple):
@@ -50,8 +52,7 @@ def _product(
     start = part * stretch
     end = tl.minimum(start + stretch, inputs)
     weight += row.to(tl.int64) * inputs
-    if ahead > 0:
-        prefetch(weight + start, tl.minimum(ahead, 2 * (end - start)))
+    prefetch(weight + start, tl.minimum(ahead, 2 * (end - start)))
     wait()
     release()
 
@@ -72,7 +73,7 @@ def _product(
 
 def product_parts(x: Tensor, weight: Tensor, tiling: Tiling | None = None) -> Tensor:
     """[parts, tokens, outputs], whose sum is `x @ weight.T`."""
-    if not (tiling := tiling or _tiling(x, weight, gated=False)):
+    if not (tiling := tiling or _tiling(x, weight)):
         return (x @ weight.T)[None]
     stretch = triton.cdiv(triton.cdiv(x.shape[1], tiling.depth), tiling.parts) * tiling.depth
     out = x.new_empty(triton.cdiv(x.shape[1], stretch), len(x), len(weight), dtype=torch.float32)
@@ -82,7 +83,7 @@ def product_parts(x: Tensor, weight: Tensor, tiling: Tiling | None = None) -> Te
 
 def gated_product(x: Tensor, weight: Tensor, tiling: Tiling | None = None) -> Tensor:
     """`silu(gate) * up`, for the two halves of `x @ weight.T`."""
-    if not (tiling := tiling or _tiling(x, weight, gated=True)):
+    if not (tiling := tiling or _tiling(x, weight)):
         return swiglu(x @ weight.T)
     out = x.new_empty(1, len(x), len(weight) // 2)
     _launch(x, weight, out, x.shape[1], tiling, gated=True)
@@ -103,10 +104,20 @@ def _token_block(tokens: int) -> int:
     return max(triton.next_power_of_2(tokens), 16)
 
 
-def _tiling(x: Tensor, weight: Tensor, gated: bool) -> Tiling | None:
-    """None where cuBLAS is faster."""
-    if len(x) > 64 or x.shape[1] % 16:
+def _tiling(x: Tensor, weight: Tensor) -> Tiling | None:
+    """None where cuBLAS is faster. The rules come from timing the shapes of models from 135M to 7B on an H200."""
+    tokens, card = _token_block(len(x)), processors(x.device)
+    if tokens > 128 or x.shape[1] % 16:
         return None
-    rows = 128 if gated and len(weight) >= 128 * 0.7 * processors(x.device) else 64
-    parts = min(max(processors(x.device) // triton.cdiv(len(weight), rows), 1), _MOST_PARTS)
-    return Tiling(rows, 64 if rows == 128 else 128, 4, parts, 1024)
+    is_small, tiles = weight.nbytes <= _SMALL_BYTES, triton.cdiv(len(weight), 64)
+    parts = min(max((card // 2 if is_small and tokens < 128 else card) // tiles, 1), _MOST_PARTS)
+    if tiles <= card:
+        if is_small or tokens == 128:
+            return Tiling(64, 64, 8, parts, 4096 if is_small else 256)
+        return Tiling(64, 256, 3, parts, 256) if tokens == 16 else Tiling(64, 128, 5, parts, 256)
+    if tokens <= 32:
+        return Tiling(64, 128, 3, 1, 256)
+    # Each program reads all the tokens, so with many of them there must be fewer programs.
+    if tiles <= 2 * card:
+        return Tiling(128, 64, 6, 1, 256)
+    return Tiling(128, 64, 4, 1, 256) if tokens == 64 and tiles <= 4 * card else None

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from swift_rl.config import GenerationConfig
 from swift_rl.config.arguments import read_arguments
+from swift_rl.config.rollout import FP8_FLAGS
 from swift_rl.config.server import SCHEDULER_FLAGS, is_loopback
 from swift_rl.environment import allow_other_hosts
 from swift_rl.errors import UsageError
@@ -36,6 +37,10 @@ def flags_of_servers(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     words, notices = ["--vllm_max_model_len", str(min(contexts))] if contexts else [], []
     if contexts and (given.get("vllm_max_model_len") or 0) > min(contexts):
         notices.append(f"--vllm_max_model_len: a server has only {min(contexts)} tokens of context, so that is used")
+    for name in FP8_FLAGS:
+        if any(name in flags for flags in offers) and given.get(name) != "fp8":
+            words.append(f"--{name}=fp8")
+            notices.append(f"--{name} fp8: a server's, which the loss and the comparison with the trainer allow for")
     for name in SCHEDULER_FLAGS:
         if len(values := {flags[name] for flags in offers if name in flags}) > 1:
             raise UsageError(f"The servers differ in --{name}: {' and '.join(sorted(map(str, values)))}")

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 
 from swift_rl.config import VllmConfig
+from swift_rl.rollout.vllm.kernels import FP8_WEIGHTS
 
 _CPU_KV_CACHE_BYTES = 2**30
 _SPECULATION = ("speculative_config", "spec_method", "spec_model", "spec_tokens")
@@ -33,6 +34,9 @@ def engine_arguments(model_dir: Path, config: VllmConfig, **settings: Any) -> di
         "speculative_config": config.vllm_speculative_config,
         **settings,
     }
+    if torch.cuda.is_available():
+        arguments["quantization"] = FP8_WEIGHTS if config.vllm_quantization else None
+        arguments["kv_cache_dtype"] = config.vllm_kv_cache_dtype
     if (model_dir / "params.json").exists():  # vLLM would prefer Mistral's own formats to what the trainer reads.
         arguments |= {"config_format": "hf", "tokenizer_mode": "hf"}
     if not torch.cuda.is_available():

@@ -104,8 +104,9 @@ class BurstScheduling:
 class Bursts:
     """The model runner's part: the further steps themselves."""
 
-    def __init__(self, runner: Any, scheduling: BurstScheduling) -> None:
-        self._runner, self.scheduling = runner, scheduling
+    def __init__(self, runner: Any, scheduling: BurstScheduling, plans_attention: bool) -> None:
+        """vLLM's attention kernels need a plan for each step. Ours read only the lengths."""
+        self._runner, self.scheduling, self._plans_attention = runner, scheduling, plans_attention
         self._graph: Any = None
         self._replay, self._sample_once = runner.cudagraph_manager.run_fullgraph, runner.sample_tokens
         runner.cudagraph_manager.run_fullgraph, runner.sample_tokens = self._note_graph, self._sample_tokens
@@ -154,7 +155,8 @@ class Bursts:
         """The other buffers that the graph reads: attention's, M-RoPE's positions, and embeddings in place of ids."""
         runner, state = self._runner, self._runner.model_state
         state.preprocess_state(batch, blocks, runner.kv_cache_config, runner.req_states.num_computed_tokens.gpu)
-        state.prepare_attn(batch, CUDAGraphMode.FULL, blocks, slots, runner.attn_groups, runner.kv_cache_config)
+        if self._plans_attention:
+            state.prepare_attn(batch, CUDAGraphMode.FULL, blocks, slots, runner.attn_groups, runner.kv_cache_config)
         if runner.uses_inputs_embeds:
             state.prepare_inputs_embeds({}, batch, runner.req_states)
         state.prepare_inputs(batch, runner.req_states)

@@ -24,10 +24,12 @@ from vllm.usage.usage_lib import UsageContext
 
 from swift_rl.config import SamplingConfig, VllmConfig
 from swift_rl.errors import UsageError, one_line
+from swift_rl.kernels.compilation import compile_variants_together
 from swift_rl.records import Floats, Likeliest, Routes, TokenIds
 from swift_rl.rollout.vllm import allocator, kernels, media, models, routes
 from swift_rl.rollout.vllm.bursts import Bursts, BurstScheduling, can_burst
 from swift_rl.rollout.vllm.logprobs import Tempering
+from swift_rl.rollout.vllm.sampling import draw_in_two_stages
 from swift_rl.rollout.vllm.weights import Weights
 
 logger = logging.getLogger(__name__)
@@ -74,6 +76,8 @@ class VllmCore:
     ) -> None:
         if policy_temperature:
             arguments = arguments | {"logprobs_mode": "raw_logprobs"}
+        compile_variants_together()
+        fused_decoding &= kernels.is_hopper()
         self._reads_prefix_cache = arguments["enable_prefix_caching"]
         with (
             allocator.engine_start_up(),
@@ -110,8 +114,11 @@ class VllmCore:
         if self.drafts_per_step and (model.is_hybrid or model.has_inner_state):
             models.never_pad_prompts_with_drafts(self._core.engine_core.scheduler)
         runner, self.bursts = self._worker.model_runner, None
+        if fused_decoding and not self.drafts_per_step:
+            draw_in_two_stages(runner.sampler)
         if decode_burst > 1 and can_burst(self.config, runner):
-            self.bursts = Bursts(runner, BurstScheduling(self._core.engine_core.scheduler, decode_burst))
+            scheduling = BurstScheduling(self._core.engine_core.scheduler, decode_burst)
+            self.bursts = Bursts(runner, scheduling, plans_attention=not self.fused_layers)
         elif decode_burst not in (1, VllmConfig().vllm_decode_burst):
             logger.info(
                 "note: --vllm_decode_burst: not used: it takes CUDA graphs, without speculation or routing replay"

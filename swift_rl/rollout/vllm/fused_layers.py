@@ -101,11 +101,10 @@ def _attention(module: Any, positions: Tensor, hidden: Tensor) -> Tensor:
 
 
 def _decodes_plainly(config: Any) -> bool:
-    """Whether each graph is of one token for each request, on a card and in a precision that the kernels are for."""
+    """Whether each graph is of one token for each request, in a precision that the kernels are for."""
     parallel = config.parallel_config
     return (
-        torch.cuda.get_device_capability()[0] == 9
-        and config.model_config.dtype in (torch.bfloat16, torch.float16)
+        config.model_config.dtype in (torch.bfloat16, torch.float16)
         and config.compilation_config.mode == 0
         and config.compilation_config.cudagraph_mode == CUDAGraphMode.FULL_DECODE_ONLY
         and not (config.speculative_config or config.lora_config or config.kv_transfer_config)

@@ -19,6 +19,8 @@ import torch
 
 from swift_rl.data.model_files import read_json
 
+FP8_WEIGHTS = "fp8_per_channel"
+"""vLLM's name for a scale for each row of the weights, and for each token of the activations."""
 _UNTESTED_LIBRARIES = ("flashinfer", "cutlass")
 _THEIR_BACKENDS = re.compile("flashinfer|trtllm_ragged|cake|cutedsl|b12x|tokenspeed", re.IGNORECASE)
 _THEIR_SWITCHES = re.compile(r"VLLM_(\w+_)?USE_FLASHINFER\w*")
@@ -74,13 +76,22 @@ def untested_kernels_hidden(arguments: Mapping[str, Any]) -> Iterator[None]:
     has_flashinfer.cache_clear()
     try:
         # FlashAttention 4 is written in CuTe, but vLLM looks only for its own files.
-        with patch.object(flash_attn_interface, "FA4_AVAILABLE", False):
+        with patch.object(flash_attn_interface, "FA4_AVAILABLE", False), _routers_without_cute():
             yield
     finally:
         for name in _UNTESTED_LIBRARIES:
             del sys.modules[name]
         sys.modules.update(imported)
         has_flashinfer.cache_clear()
+
+
+def _routers_without_cute() -> AbstractContextManager[object]:
+    """vLLM imports CuTe for a router in float32, such as GLM-4.5's, without asking whether it is there."""
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+
+    switch = "allow_bf16x3_router_gemm"
+    always_off = property(lambda _: False, lambda router, _: vars(router).update({switch: False}))
+    return patch.object(GateLinear, switch, always_off, create=True)
 
 
 def plain_sampler_warm_up(arguments: Mapping[str, Any]) -> AbstractContextManager[object]:
@@ -109,7 +120,7 @@ def _needs_untested_kernels(arguments: Mapping[str, Any]) -> bool:
         any(_THEIR_SWITCHES.fullmatch(name) and value == "1" for name, value in os.environ.items())
         or _names_untested_kernel(arguments)
         or _is_quantised(arguments)
-        or arguments.get("kv_cache_dtype") not in (None, "auto", "bfloat16", "float16")
+        or arguments.get("kv_cache_dtype") not in (None, "auto", "bfloat16", "float16", *["fp8"] * is_hopper())
         or bool(_model_setting(arguments, "kv_lora_rank"))  # Latent attention.
     )
 
@@ -124,9 +135,14 @@ def _names_untested_kernel(setting: Any, path: str = "") -> bool:
     return "backend" in path and bool(_THEIR_BACKENDS.search(str(setting)))
 
 
+def is_hopper() -> bool:
+    return torch.cuda.is_available() and torch.cuda.get_device_capability()[0] == 9
+
+
 def _is_quantised(arguments: Mapping[str, Any]) -> bool:
+    """In a way that we do not test."""
     return bool(
-        arguments.get("quantization")
+        arguments.get("quantization") not in (None, *[FP8_WEIGHTS] * is_hopper())
         or arguments.get("quantization_config")
         or _model_setting(arguments, "quantization_config")
     )

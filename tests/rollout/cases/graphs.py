@@ -8,6 +8,7 @@ import torch
 
 from swift_rl.config import GuardConfig, SamplingConfig, VllmConfig
 from swift_rl.rollout import Engine, Request
+from swift_rl.rollout.vllm.kernels import is_hopper
 from tests import tiny
 from tests.rollout.helpers import accepted_drafts, build, random_prompts, save_hybrid, without_stop_ids
 from tests.vision import gradients, models
@@ -35,10 +36,6 @@ def engine(request, tmp_path_factory):
     engine = Engine(model, config, guard, kv_cache_bytes=cache, policy_temperature=TEMPERATURE)
     assert bool(engine._core.fused_layers) == (request.param in ("dense", "experts") and is_hopper())
     return engine
-
-
-def is_hopper():
-    return torch.cuda.get_device_capability()[0] == 9
 
 
 def requests():

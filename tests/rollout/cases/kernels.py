@@ -47,7 +47,8 @@ with patch("torch.cuda.is_available", lambda: True):
 
 import triton
 from vllm import EngineArgs
-from vllm.config import set_current_vllm_config
+from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
+from vllm.distributed import parallel_state
 from vllm.model_executor.kernels.linear.cute_dsl import _ll_router_common, ll_bf16, skinny_gemm, skinny_gemm_plans
 from vllm.model_executor.layers.fused_moe import config as moe
 from vllm.model_executor.layers.fused_moe.activation import MoEActivation
@@ -259,3 +260,22 @@ def test_latent_attention_and_quantised_models_keep_vllms_choice(start, keywords
     theirs, ours = start(100, ours=False, **keywords), start(100, **keywords)
     assert ours["attention"] == theirs["attention"] == "FLASHINFER"
     assert (ours["experts"] == theirs["experts"]) == own_experts
+
+
+def test_our_own_fp8_gets_the_tested_kernels_on_hopper(start):
+    assert start(90, quantization=kernels.FP8_WEIGHTS, kv_cache_dtype="fp8") == on(90)
+
+
+def test_a_router_in_float32_needs_no_cute(start, tmp_path, monkeypatch):
+    from vllm.model_executor.layers.fused_moe.router.gate_linear import GateLinear
+
+    def router():
+        with set_current_vllm_config(VllmConfig(device_config=DeviceConfig("cpu"))):
+            return GateLinear(64, 8, out_dtype=torch.float32, params_dtype=torch.float32)
+
+    start(90)
+    monkeypatch.setattr(parallel_state, "_TP", SimpleNamespace(rank_in_group=0, world_size=1))
+    with kernels.untested_kernels_hidden({"model": tmp_path}):
+        built = router()
+    assert built(torch.ones(40, 64, dtype=torch.bfloat16))[0].shape == (40, 8)
+    assert router().allow_bf16x3_router_gemm

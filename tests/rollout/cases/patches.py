@@ -25,6 +25,7 @@ from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
+from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 from swift_rl.rollout import EngineError
@@ -93,6 +94,14 @@ def test_bursts_rely_on_repeating_all_that_a_step_prepares():
     prepared = {name for name in calls(GPUModelRunner.execute_model) if name.startswith("model_state.")}
     repeated = "preprocess_state prepare_attn prepare_inputs_embeds prepare_inputs dummy_inputs_embeds"
     assert prepared == {f"model_state.{name}" for name in repeated.split()}
+
+
+def test_our_draw_relies_on_the_last_stage_of_vllms_sampler():
+    names = "self processed_logits expanded_idx_mapping idx_mapping_np pos top_k top_p use_fused_sampler"
+    assert list(inspect.signature(Sampler._sample_random).parameters) == names.split()
+    assert "_sample_random" in calls(Sampler.sample)
+    last_stage = inspect.getsource(Sampler._sample_random)
+    assert all(words in last_stage for words in ("temperature.gpu", "seeds.gpu", "apply_temperature=False"))
 
 
 def test_tempering_relies_on_a_gpu_sampling_from_compute_logits():
