@@ -100,7 +100,7 @@ def test_attend(decoding, heads, key_heads, width, copies, is_cut):
         keys, values = pair.float().repeat_interleave(heads // key_heads, dim=2)
         weights = (0.2 * torch.einsum("hc,thc->ht", queries[request].float(), keys)).softmax(1)
         exact[request] = torch.einsum("ht,thc->hc", weights, values)
-    uncut = decoding.attention.Tiling(tokens=64, warps=4, stages=3, programs=0, ahead=64)
+    uncut = decoding.attention.Tiling(tokens=32, stages=5, programs=0)
     found = decoding.attend(queries, cache, 0.2, None if is_cut else uncut)
     assert_rounds_to(found, exact.flatten(1), atol=1e-5 if INTERPRETED else 2**-6)
 

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from swift_rl.kernels.decoding.chain import prefetch_lines, processors, release, wait
+from swift_rl.kernels.decoding.chain import processors, release, wait
 
 _MOST_STRETCHES = 32
 
@@ -30,12 +30,9 @@ class PagedCache(NamedTuple):
 
 class Tiling(NamedTuple):
     tokens: int
-    warps: int
     stages: int
     programs: int
     """For each of the card's processors."""
-    ahead: int = 0
-    """The tokens that each program fetches while its predecessors run."""
 
 
 @triton.jit
@@ -57,7 +54,6 @@ def _attend(
     block_size: tl.constexpr,
     rows: tl.constexpr,
     tile: tl.constexpr,
-    ahead: tl.constexpr,
 ):
     head, stretch, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     length, stretches = tl.load(lengths + request), tl.num_programs(1)
@@ -65,13 +61,6 @@ def _attend(
     start, end = stretch * size, tl.minimum((stretch + 1) * size, length)
     member, channel = tl.arange(0, rows), tl.arange(0, width)[None, :]
     row, is_member = (request * tl.num_programs(0) + head) * group + member, member < group
-    if ahead and start < end:
-        early = tl.minimum(start + tl.arange(0, ahead), end - 1)
-        page = tl.load(blocks + request * request_stride + early // block_size).to(tl.int64)
-        lines = (page * block_stride + early % block_size * token_stride + head * head_stride)[:, None]
-        lines += tl.arange(0, (width + 63) // 64)[None, :] * 64
-        prefetch_lines(keys + lines)
-        prefetch_lines(values + lines)
     wait()
     release()
 
@@ -110,9 +99,9 @@ def _join(parts, masses, out, stretches, width: tl.constexpr, most: tl.constexpr
 def _tiling(pairs: int, device: torch.device) -> Tiling:
     """For so many pairs of a request and a key head. The rules come from timings on an H200."""
     card = processors(device)
-    if pairs > card // 2:
-        return Tiling(32, 1, 3, 9)
-    return Tiling(64, 4, 3, 4) if pairs > card // 4 else Tiling(32, 4, 5, 2)
+    if pairs > 4 * card:
+        return Tiling(32, 5, 1)
+    return Tiling(64, 3, 4 if pairs > card // 4 else 2)
 
 
 def attend(queries: Tensor, cache: PagedCache, scale: float, tiling: Tiling | None = None) -> Tensor:
@@ -128,8 +117,7 @@ def attend(queries: Tensor, cache: PagedCache, scale: float, tiling: Tiling | No
     _attend[key_heads, stretches, requests](
         *(queries, cache.keys, cache.values, cache.blocks, cache.lengths, parts, masses, scale * math.log2(math.e)),
         *(cache.blocks.stride(0), *cache.keys.stride()[:3]),
-        *(group, width, block_size, max(triton.next_power_of_2(group), 16), tiling.tokens, tiling.ahead),
-        num_warps=tiling.warps,
+        *(group, width, block_size, max(triton.next_power_of_2(group), 16), tiling.tokens),
         num_stages=tiling.stages,
         launch_pdl=True,
     )

@@ -44,14 +44,6 @@ def prefetch(starts, size):
 
 
 @triton.jit
-def prefetch_lines(addresses):
-    """The same for the cache line at each address."""
-    if _ON_GPU:
-        instruction: tl.constexpr = "prefetch.global.L2 [$1]; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(instruction, "=r,l", [addresses], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def total(parts, stride, inside, count: tl.constexpr):
     """The sum of a product's parts, in float32."""
     result = tl.load(parts, inside, 0.0).to(tl.float32)

@@ -13,20 +13,20 @@ from torch import Tensor
 from swift_rl.kernels.decoding.chain import prefetch, processors, release, wait
 from swift_rl.kernels.elementwise import swiglu
 
+_ROWS = 64
+"""Of the weights, for each program."""
+_EARLY_BYTES = tl.constexpr(256)
+"""Of each row, fetched while the kernel before still runs. More slows that kernel down."""
 _MOST_PARTS = 8
 _SMALL_BYTES = 2**23
 """Such a matrix is read in less time than a kernel takes to start and to end."""
 
 
-class Tiling(NamedTuple):
-    rows: int
-    """Of the weights, for each program."""
+class _Tiling(NamedTuple):
     depth: int
-    """The inputs that it takes at a time."""
+    """The inputs that a program takes at a time."""
     stages: int
     parts: int
-    ahead: int
-    """The bytes of each row that it fetches while its predecessor runs."""
 
 
 @triton.jit(do_not_specialize=["tokens"])
@@ -38,7 +38,6 @@ def _product(
     outputs,
     inputs,
     stretch,
-    ahead,
     gated: tl.constexpr,
     rows: tl.constexpr,
     depth: tl.constexpr,
@@ -52,7 +51,7 @@ def _product(
     start = part * stretch
     end = tl.minimum(start + stretch, inputs)
     weight += row.to(tl.int64) * inputs
-    prefetch(weight + start, tl.minimum(ahead, 2 * (end - start)))
+    prefetch(weight + start, tl.minimum(_EARLY_BYTES, 2 * (end - start)))
     wait()
     release()
 
@@ -71,9 +70,9 @@ def _product(
         tl.store(out + (part * tokens + token) * outputs + output, result.T, (token < tokens) & (output < outputs))
 
 
-def product_parts(x: Tensor, weight: Tensor, tiling: Tiling | None = None) -> Tensor:
+def product_parts(x: Tensor, weight: Tensor) -> Tensor:
     """[parts, tokens, outputs], whose sum is `x @ weight.T`."""
-    if not (tiling := tiling or _tiling(x, weight)):
+    if not (tiling := _tiling(x, weight)):
         return (x @ weight.T)[None]
     stretch = triton.cdiv(triton.cdiv(x.shape[1], tiling.depth), tiling.parts) * tiling.depth
     out = x.new_empty(triton.cdiv(x.shape[1], stretch), len(x), len(weight), dtype=torch.float32)
@@ -81,20 +80,20 @@ def product_parts(x: Tensor, weight: Tensor, tiling: Tiling | None = None) -> Te
     return out
 
 
-def gated_product(x: Tensor, weight: Tensor, tiling: Tiling | None = None) -> Tensor:
+def gated_product(x: Tensor, weight: Tensor) -> Tensor:
     """`silu(gate) * up`, for the two halves of `x @ weight.T`."""
-    if not (tiling := tiling or _tiling(x, weight)):
+    if not (tiling := _tiling(x, weight)):
         return swiglu(x @ weight.T)
     out = x.new_empty(1, len(x), len(weight) // 2)
     _launch(x, weight, out, x.shape[1], tiling, gated=True)
     return out[0]
 
 
-def _launch(x: Tensor, weight: Tensor, out: Tensor, stretch: int, tiling: Tiling, gated: bool) -> None:
+def _launch(x: Tensor, weight: Tensor, out: Tensor, stretch: int, tiling: _Tiling, gated: bool) -> None:
     parts, tokens, outputs = out.shape
-    _product[triton.cdiv(len(weight), tiling.rows), parts](
-        *(x.contiguous(), weight, out, tokens, outputs, x.shape[1], stretch, tiling.ahead),
-        *(gated, tiling.rows, tiling.depth, _token_block(tokens)),
+    _product[triton.cdiv(len(weight), _ROWS), parts](
+        *(x.contiguous(), weight, out, tokens, outputs, x.shape[1], stretch),
+        *(gated, _ROWS, tiling.depth, _token_block(tokens)),
         num_stages=tiling.stages,
         launch_pdl=True,
     )
@@ -104,20 +103,13 @@ def _token_block(tokens: int) -> int:
     return max(triton.next_power_of_2(tokens), 16)
 
 
-def _tiling(x: Tensor, weight: Tensor) -> Tiling | None:
+def _tiling(x: Tensor, weight: Tensor) -> _Tiling | None:
     """None where cuBLAS is faster. The rules come from timing the shapes of models from 135M to 7B on an H200."""
-    tokens, card = _token_block(len(x)), processors(x.device)
-    if tokens > 128 or x.shape[1] % 16:
+    tokens, card, is_small = _token_block(len(x)), processors(x.device), weight.nbytes <= _SMALL_BYTES
+    if tokens > (128 if is_small else 64) or x.shape[1] % 16:
         return None
-    is_small, tiles = weight.nbytes <= _SMALL_BYTES, triton.cdiv(len(weight), 64)
+    tiles = triton.cdiv(len(weight), _ROWS)
+    if tiles > card:  # Several programs share a processor's memory.
+        return _Tiling(128, 3, 1) if tokens <= 32 else _Tiling(64, 4, 1)
     parts = min(max((card // 2 if is_small and tokens < 128 else card) // tiles, 1), _MOST_PARTS)
-    if tiles <= card:
-        if is_small or tokens == 128:
-            return Tiling(64, 64, 8, parts, 4096 if is_small else 256)
-        return Tiling(64, 256, 3, parts, 256) if tokens == 16 else Tiling(64, 128, 5, parts, 256)
-    if tokens <= 32:
-        return Tiling(64, 128, 3, 1, 256)
-    # Each program reads all the tokens, so with many of them there must be fewer programs.
-    if tiles <= 2 * card:
-        return Tiling(128, 64, 6, 1, 256)
-    return Tiling(128, 64, 4, 1, 256) if tokens == 64 and tiles <= 4 * card else None
+    return {16: _Tiling(256, 3, parts), 128: _Tiling(64, 6, parts)}.get(tokens, _Tiling(128, 5, parts))
