@@ -1,14 +1,15 @@
 """Frees tensors' device memory for a while, without disturbing the views that Megatron keeps of them."""
 
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext
 
 import torch
 from torch import Tensor
 
-_COPY_BYTES = 2**25
-"""A step's own small copies wait behind whichever large one is under way."""
+_COPY_BYTES = 2**28
+"""Queued at a time, which is about 5 ms. A step's own small copies wait behind all that is queued."""
 
 
 def host_tensor(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
@@ -33,6 +34,8 @@ class Offloader:
         self._away = False
         on_gpu = keep and any(storage.device.type == "cuda" for storage, _ in self._storages)
         self._stream = torch.cuda.Stream() if on_gpu else None
+        self._copier = ThreadPoolExecutor(1, "offload")
+        self._under_way: Future[None] | None = None
 
     @property
     def nbytes(self) -> int:
@@ -44,12 +47,10 @@ class Offloader:
             if self._keep and self._storages:
                 storages, sizes = zip(*self._storages, strict=True)
                 self._host = self._host or host_tensor(sum(sizes), torch.uint8, storages[0].device).split(sizes)
-                self._copy(to_host=True)
-            for storage, _ in self._storages:
-                storage.resize_(0)
+            self._begin(self._leave)
             self._away = True
-        if wait and self._stream:
-            self._stream.synchronize()
+        if wait:
+            self._finish()
 
     def reload(self) -> None:
         with self.reloading():
@@ -58,28 +59,44 @@ class Offloader:
     @contextmanager
     def reloading(self) -> Iterator[None]:
         """The tensors come back beside the work inside, which must not use them."""
+        self._finish()
         if self._away:
             for storage, size in self._storages:
                 storage.resize_(size)
-            if self._keep:
-                self._copy(to_host=False)
+            self._begin(lambda: self._copy(to_host=False))
             self._away = False
         try:
             yield
         finally:
-            if self._stream:
-                torch.cuda.current_stream().wait_stream(self._stream)
+            self._finish()
 
-    def _copy(self, to_host: bool) -> None:
+    def _begin(self, work: Callable[[], None]) -> None:
         if self._stream:
             self._stream.wait_stream(torch.cuda.current_stream())
-        for host, (storage, _) in zip(self._host, self._storages, strict=True):
-            device = _bytes(storage)
-            target, source = (host, device) if to_host else (device, host)
-            with self._stream or nullcontext():
-                torch._foreach_copy_(target.split(_COPY_BYTES), source.split(_COPY_BYTES), non_blocking=True)
-            if self._stream and to_host:
-                device.record_stream(self._stream)
+        self._under_way = self._copier.submit(work)
+
+    def _finish(self) -> None:
+        under_way, self._under_way = self._under_way, None
+        if under_way:
+            under_way.result()
+
+    def _leave(self) -> None:
+        self._copy(to_host=True)
+        for storage, _ in self._storages:
+            storage.resize_(0)
+
+    def _copy(self, to_host: bool) -> None:
+        queued = 0
+        with self._stream or nullcontext():
+            for host, (storage, _) in zip(self._host, self._storages, strict=self._keep):
+                for pieces in zip(host.split(_COPY_BYTES), _bytes(storage).split(_COPY_BYTES), strict=True):
+                    target, source = pieces if to_host else pieces[::-1]
+                    target.copy_(source, non_blocking=True)
+                    if self._stream and (queued := queued + len(source)) >= _COPY_BYTES:
+                        self._stream.synchronize()
+                        queued = 0
+        if self._stream:
+            self._stream.synchronize()
 
 
 def _bytes(storage: torch.UntypedStorage) -> Tensor:

@@ -1,6 +1,6 @@
-"""The trainer's tensor operations. Each runs fused on a GPU, and in plain PyTorch elsewhere."""
+"""The trainer's tensor operations, fused on a GPU and in plain PyTorch elsewhere. `decoding` has the engine's."""
 
-from swift_rl.kernels.attention import Scoring, Segments, packed_attention
+from swift_rl.kernels.attention import Scoring, Segments, packed_attention, window_attention
 from swift_rl.kernels.delta_net import Runs, delta_net, gated_rms_norm
 from swift_rl.kernels.elementwise import add_product, rotate, swiglu
 from swift_rl.kernels.grouped import grouped_linear
@@ -19,4 +19,5 @@ __all__ = [
     "rotate",
     "swiglu",
     "token_logprobs",
+    "window_attention",
 ]

@@ -1,4 +1,4 @@
-"""Causal attention over packed sequences, some of which share a prefix."""
+"""Attention over packed sequences: causal ones, some of which share a prefix, and the windows of pictures."""
 
 from dataclasses import dataclass
 from itertools import pairwise
@@ -60,6 +60,18 @@ def packed_attention(
     # This is the operator behind `varlen_attn`, whose Python wrappers take longer than a small model's attention.
     options = _flash_options(segments, scoring)
     return torch.ops.aten._flash_attention_forward.default(query, key, value, return_debug_mask=False, **options)[0]
+
+
+def window_attention(query: Tensor, key: Tensor, value: Tensor, bounds: Tensor, longest: int, scale: float) -> Tensor:
+    """Each token sees all those between the same two bounds, as a picture's patches do. [tokens, heads, width]."""
+    if query.is_cuda and query.dtype != torch.float32 and query.shape[2] % 8 == 0:
+        bounds = bounds.to(query.device, torch.int32)
+        options = _flash_options(Segments(bounds, bounds, None, longest, longest), Scoring(scale))
+        flash = torch.ops.aten._flash_attention_forward.default
+        return flash(query, key, value, return_debug_mask=False, **options | {"is_causal": False})[0]
+    windows = (tensor.transpose(0, 1)[None].split(bounds.diff().tolist(), dim=2) for tensor in (query, key, value))
+    mixed = [scaled_dot_product_attention(q, k, v, scale=scale) for q, k, v in zip(*windows, strict=True)]
+    return torch.cat(mixed, dim=2)[0].transpose(0, 1)
 
 
 def _flash_options(segments: Segments, scoring: Scoring) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The part of a model that turns a picture, a sound or a video into embeddings. Its modules are transformers' own."""
 
+from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -27,10 +28,16 @@ class Towers(nn.Module):
     def __init__(self, config: Any, model_dir: Path) -> None:
         super().__init__()
         self._model_dir = model_dir
+        self.windowed: list[Any] = []
+        """The configs, which are their own, of the encoders that attend within windows or frames."""
 
     def forward(self, item: Item) -> Tensor:
         """[1 + deep_layers, the item's tokens, hidden size]. A sound has no deep features."""
         raise NotImplementedError
+
+    def encode_all(self, items: Sequence[Item]) -> dict[Item, Tensor]:
+        """As `forward` for each. A family may take several in one pass."""
+        return {item: self(item) for item in items}
 
     @classmethod
     def check_rope(cls, rope: dict[str, Any], pairs: int, path: Path) -> None:

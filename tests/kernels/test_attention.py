@@ -3,7 +3,7 @@ from itertools import accumulate
 import pytest
 import torch
 
-from swift_rl.kernels import Scoring, Segments, attention, packed_attention
+from swift_rl.kernels import Scoring, Segments, attention, packed_attention, window_attention
 
 SHARED = [(130, [70, 1, 257]), (1, [3, 140]), (33, [5])]
 """Prompts' lengths, each with the lengths of its completions."""
@@ -106,3 +106,20 @@ def test_scales_windows_and_sinks_equal_one_masked_softmax(device, has_sinks, sc
     found, exact = attend(packed, joined, upstream.to(dtype), *more), attend(masked, joined.float(), upstream, *more)
     for name, own, tensor in zip(("output", "query", "key", "value", "sinks"), found, exact, strict=False):
         assert (own - tensor).norm() < tolerance * max(tensor.norm(), exact[0].norm()), name
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("width", [72, 80, 20])
+def test_windows_equal_one_masked_softmax(device, width):
+    torch.manual_seed(0)
+    sizes = torch.tensor([64, 1, 300, 16])
+    joined = torch.randn(int(sizes.sum()), 3, 2, width).bfloat16()
+    upstream, window = torch.randn(len(joined), 2, width), torch.arange(len(sizes)).repeat_interleave(sizes)
+    query, key, value = (exact := joined.float().requires_grad_()).unbind(1)
+    scores = (0.2 * torch.einsum("qhc,khc->hqk", query, key)).masked_fill(window[:, None] != window, -torch.inf)
+    expected = torch.einsum("hqk,khc->qhc", scores.softmax(2), value)
+    bounds = torch.nn.functional.pad(sizes.cumsum(0), (1, 0))
+    found = window_attention(*(rounded := joined.to(device).requires_grad_()).unbind(1), bounds, 300, 0.2).float().cpu()
+    gradients = torch.autograd.grad([found, expected], [rounded, exact], [upstream, upstream])
+    for ours, theirs in ((found, expected), gradients):
+        assert (ours.cpu() - theirs).norm() < 0.02 * theirs.norm()

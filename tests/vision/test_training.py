@@ -47,7 +47,7 @@ def test_freeze_parameters_takes_published_names(world, folders):
 
 def test_towers_are_frozen_by_default_and_encode_an_item_once(world, folder):
     towers = load_architecture(folder).vision.kind
-    with patch.object(towers, "forward", autospec=True, side_effect=towers.forward) as encode:
+    with patch.object(towers, "_process", autospec=True, side_effect=towers._process) as encode:
         assert_step_is_plain(world, folder, is_trained=is_language, tokens=30)
     assert encode.call_count == len({file for _, files in make_questions(folder.name) for file in files})
 

@@ -1,6 +1,6 @@
 """Puts a pack's media into Megatron's language model. Every rank of the first pipeline stage has whole towers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from swift_rl.backends.packing import PackMedia
 from swift_rl.errors import UsageError
+from swift_rl.kernels import window_attention
 from swift_rl.media import Item
 from swift_rl.models import Vision
 
@@ -56,6 +57,8 @@ class VisionInput(torch.nn.Module):
     def __init__(self, vision: Vision, config: Any, layers: torch.nn.ModuleList) -> None:
         super().__init__()
         self.towers = vision.build()
+        for encoder_config in self.towers.windowed:
+            _attend_to_all_windows_at_once(encoder_config)
         self._sequence_parallel = config.sequence_parallel
         for parameter in self.towers.parameters():  # Rotary frequencies stay in float32.
             parameter.data = parameter.data.to(config.params_dtype)
@@ -76,8 +79,9 @@ class VisionInput(torch.nn.Module):
         if not len(own := np.flatnonzero(rows >= 0)):
             return embeddings, None
         features = []
-        for item, tokens in media.items.items():
-            encoded = self._encode(item, embeddings.device)
+        for (item, tokens), encoded in zip(
+            media.items.items(), self._encode(media.items, embeddings.device), strict=True
+        ):
             if (found := encoded.shape[1]) != tokens:
                 raise UsageError(f"{item.name} has {tokens} tokens in its prompt, but the encoder gives {found}")
             features.append(pad(encoded, (0, 0, 0, 0, 0, 1 + self.towers.deep_layers - len(encoded))))
@@ -90,13 +94,25 @@ class VisionInput(torch.nn.Module):
             embeddings = _HandOnGradients.apply(embeddings, values[1:], deep.gradients)
         return embeddings, deep
 
-    def _encode(self, item: Item, device: torch.device) -> Tensor:
+    def _encode(self, items: Collection[Item], device: torch.device) -> list[Tensor]:
         if any(parameter.requires_grad for parameter in self.towers.parameters()):
             # Recomputed, so that only one item's activations exist at a time.
-            return checkpoint(self.towers, item, use_reentrant=False, preserve_rng_state=False)
-        if item not in self._encoded:
-            self._encoded[item] = self.towers(item).cpu()
-        return self._encoded[item].to(device)
+            return [checkpoint(self.towers, item, use_reentrant=False, preserve_rng_state=False) for item in items]
+        new = self.towers.encode_all([item for item in items if item not in self._encoded])
+        self._encoded.update({item: encoded.cpu() for item, encoded in new.items()})
+        return [new[item] if item in new else self._encoded[item].to(device) for item in items]
+
+
+def _attend_to_all_windows_at_once(config: Any) -> None:
+    """transformers calls attention once for each window, unless the implementation has "flash" in its name."""
+    from transformers import AttentionInterface
+
+    def attend(_: Any, *heads: Tensor, scaling: float, cu_seq_lens_q: Tensor, max_length_q: int, **__: Any) -> Any:
+        query, key, value = (tensor[0].transpose(0, 1) for tensor in heads)
+        return window_attention(query, key, value, cu_seq_lens_q, int(max_length_q), scaling)[None], None
+
+    AttentionInterface.register("swift_rl_flash_windows", attend)
+    config._attn_implementation = "swift_rl_flash_windows"
 
 
 def _add_deep_features(number: int, _layer: Any, _inputs: Any, options: dict[str, Any], output: Any) -> Any:

@@ -1,6 +1,8 @@
 """Qwen2-VL to Qwen3.5: Qwen's text models behind an image encoder, with positions in three dimensions (M-RoPE)."""
 
 import logging
+from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -9,13 +11,15 @@ import torch
 from torch import Tensor
 
 from swift_rl.errors import UsageError
-from swift_rl.media import Item, Video
+from swift_rl.media import Item, Sound, Video
 from swift_rl.models.families.qwen2 import QWEN2
 from swift_rl.models.families.qwen3 import QWEN3, QWEN3_MOE
 from swift_rl.models.families.qwen3_5 import QWEN3_5_MOE_TEXT, QWEN3_5_TEXT
 from swift_rl.models.towers import Towers, build_encoder
 
 logger = logging.getLogger(__name__)
+
+_PATCHES_IN_A_PASS = 8192
 
 
 class _QwenTowers(Towers):
@@ -24,18 +28,39 @@ class _QwenTowers(Towers):
 
     def __init__(self, config: Any, model_dir: Path) -> None:
         super().__init__(config, model_dir)
-        self.visual = build_encoder(self._encoder_class(), config.vision_config)
+        self.visual = build_encoder(self._encoder_class(), deepcopy(config.vision_config))
+        self.windowed = [self.visual.config]
         self._rope = config.text_config.rope_parameters
 
     def forward(self, item: Item) -> Tensor:
+        return self._encode([self._patches(item)])[0]
+
+    def encode_all(self, items: Sequence[Item]) -> dict[Item, Tensor]:
+        """A pass over one small picture takes longer to launch than to run."""
+        encoded = super().encode_all([item for item in items if isinstance(item, Sound)])
+        together: dict[Item, tuple[Tensor, Tensor]] = {}
+        seen = [item for item in items if item not in encoded]
+        for item in seen:
+            together[item] = self._patches(item)
+            if item is seen[-1] or sum(len(patches) for patches, _ in together.values()) >= _PATCHES_IN_A_PASS:
+                encoded |= zip(together, self._encode(list(together.values())), strict=True)
+                together = {}
+        return encoded
+
+    def _patches(self, item: Item) -> tuple[Tensor, Tensor]:
+        """Their pixels, and the grid of frames, rows and columns that they form."""
         if isinstance(item, Video):
             as_it_is = dict.fromkeys(("do_resize", "do_sample_frames", "cap_pixels_per_frame"), False)
             inputs = self._process(self._processor.video_processor, item, **as_it_is)
-            output = self.visual(inputs.pixel_values_videos, grid_thw=inputs.video_grid_thw)
-        else:
-            inputs = self._process(self._processor.image_processor, item, do_resize=False)
-            output = self.visual(inputs.pixel_values, grid_thw=inputs.image_grid_thw)
-        return torch.stack([output.pooler_output, *output.get("deepstack_features", ())])
+            return inputs.pixel_values_videos, inputs.video_grid_thw
+        inputs = self._process(self._processor.image_processor, item, do_resize=False)
+        return inputs.pixel_values, inputs.image_grid_thw
+
+    def _encode(self, items: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, ...]:
+        pixels, grids = zip(*items, strict=True)
+        output = self.visual(torch.cat(pixels), grid_thw=torch.cat(grids))
+        features = torch.stack([output.pooler_output, *output.get("deepstack_features", ())])
+        return features.split([len(own) // self.visual.spatial_merge_size**2 for own in pixels], dim=1)
 
     @classmethod
     def check_rope(cls, rope: dict[str, Any], pairs: int, path: Path) -> None:

@@ -98,6 +98,7 @@ class VllmCore:
         self._core = self._engine.engine_core
         self._core._finalizer.detach()  # It would destroy the process groups, the trainer's too, once we are garbage.
         self._worker = self._engine.model_executor.driver_worker
+        self._trainer_cache = allocator.TrainerCache()
         self._tasks = self._engine.get_supported_tasks()
         self.model: torch.nn.Module = self._worker.get_model()
         media.mend(self.model)
@@ -237,10 +238,12 @@ class VllmCore:
         return self._engine.reset_prefix_cache()
 
     def sleep(self, level: int) -> None:
-        self._engine.sleep(level)
+        with self._trainer_cache.while_falling_asleep():
+            self._engine.sleep(level)
 
     def wake(self, part: str) -> None:
-        self._engine.wake_up([part])
+        with self._trainer_cache.while_waking():
+            self._engine.wake_up([part])
 
 
 def _fusing(config: Any) -> AbstractContextManager[list[Any]]:

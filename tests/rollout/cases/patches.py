@@ -9,6 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
+from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.distributed.aux_output_connector import worker as routes_worker
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.distributed.device_communicators.pynccl_wrapper import ncclUniqueId
@@ -29,7 +30,7 @@ from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
 
 from swift_rl.rollout import EngineError
-from swift_rl.rollout.vllm import nccl
+from swift_rl.rollout.vllm import allocator, nccl
 from swift_rl.rollout.vllm.bursts import _BurstOutput
 from tests import tiny
 from tests.rollout.helpers import build
@@ -102,6 +103,20 @@ def test_our_draw_relies_on_the_last_stage_of_vllms_sampler():
     assert "_sample_random" in calls(Sampler.sample)
     last_stage = inspect.getsource(Sampler._sample_random)
     assert all(words in last_stage for words in ("temperature.gpu", "seeds.gpu", "apply_temperature=False"))
+
+
+@pytest.mark.parametrize(("free", "emptied"), [(39, 3), (41, 1)])
+def test_the_trainers_cache_is_kept_only_while_the_engine_has_room(free, emptied, monkeypatch):
+    for step in (CuMemAllocator.sleep, CuMemAllocator.wake_up):
+        assert "torch.accelerator.empty_cache()" in inspect.getsource(step)
+    readings, seen = iter([20, 50, free, 11, 41]), []  # The engine takes 30 of 100.
+    monkeypatch.setattr(allocator, "_free_and_total", lambda: (next(readings), 100))
+    monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: seen.append(None))
+    cache = allocator.TrainerCache()
+    for phase in (cache.while_falling_asleep, cache.while_waking, cache.while_falling_asleep):
+        with phase():
+            torch.accelerator.empty_cache()
+    assert len(seen) == emptied
 
 
 def test_tempering_relies_on_a_gpu_sampling_from_compute_logits():
