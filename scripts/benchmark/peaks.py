@@ -12,7 +12,7 @@ import sys
 from pathlib import Path
 
 import torch
-from run import GIB, HERE, measure, our_command
+from run import GIB, HERE, measure, our_command, shared_flags
 from workloads import WORKLOADS, prepare
 
 from swift_rl.config import ModelConfig
@@ -65,7 +65,7 @@ def main() -> int:
         out = scratch / f"peaks.{name}"
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
-        command = our_command("ours", WORKLOADS[workload], model, data, STEPS, out)
+        command = our_command("ours", shared_flags(WORKLOADS[workload], model, data, STEPS, out))
         command += ["--external_plugins", str(HERE / "plugin.py"), str(HERE / "peak_probe.py")]
         command += [*([] if on_gpu else ON_CPU.split()), *flags.split(), *arguments.flags]
         if len(measure(command, out, scratch / "caches.ours", STEPS, arguments.timeout)["steps"]) < STEPS:

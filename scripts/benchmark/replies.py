@@ -58,6 +58,7 @@ def main() -> int:
         "--steps", type=int, default=6, choices=range(2, 101), metavar="N", help="with an untimed first"
     )
     parser.add_argument("--timeout", type=float, default=600, help="seconds for each run")
+    parser.add_argument("--peer_python", default=sys.executable, help="the interpreter that has TRL")
     parser.add_argument("--tiny", action="store_true", help="shrink the model, to try this script on a CPU")
     arguments = parser.parse_args()
     configure_libraries()
@@ -72,7 +73,10 @@ def main() -> int:
         shutil.rmtree(out := scratch / f"{objective}.{contender}", ignore_errors=True)
         out.mkdir()
         launch = command(objective, contender, model, data, arguments.steps, out)
-        result = measure(launch, out, scratch / f"caches.{contender.split('-')[0]}", arguments.steps, arguments.timeout)
+        caches, python = scratch / f"caches.{contender.split('-')[0]}", arguments.peer_python
+        result = measure(
+            launch, out, caches, arguments.steps, arguments.timeout, python if contender in TRL else sys.executable
+        )
         complete &= len(result["steps"]) == arguments.steps
         if len(result["steps"]) < 2:
             continue

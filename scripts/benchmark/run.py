@@ -1,8 +1,8 @@
-"""Runs workloads on swift_rl and on TRL, one after the other on one GPU, and prints the ratios and our phase times.
+"""Runs workloads on swift_rl and its peers, one after the other on one GPU, and prints the ratios and our phase times.
 
 Each RUN is WORKLOAD:CONTENDER:STEPS. Results add up in the scratch folder, so several calls give one table. A
-framework's first run in a scratch folder has empty compiler caches; later ones are warm. Needs `trl`, and
-`liger-kernel` for trl-liger.
+framework's first run in a scratch folder has empty compiler caches; later ones are warm. The peers need an
+environment with `trl` and `liger-kernel`, or with ms-swift and Transformer Engine; see --peer_python.
 """
 
 import argparse
@@ -44,6 +44,8 @@ OURS = {
     "ours-unshared": ["--share_prompts=false"],
     "ours-lora": ["--tuner_type=lora"],
     "ours-stale2": ["--max_staleness=2"],
+    "ours-fp8": ["--vllm_quantization=fp8", "--vllm_kv_cache_dtype=fp8"],
+    "ours-plain-vllm": ["--vllm_decode_burst=1", "--vllm_fused_decoding=false"],
     "ours-x10": [],
     "ours-profile": ["--external_plugins", str(HERE / "plugin.py"), str(HERE / "profile_probe.py")],
 }
@@ -56,6 +58,12 @@ TUNED = {
 TRL: dict[str, dict[str, Any]] = {"trl": {}, "trl-tuned": TUNED, "trl-liger": TUNED | {"use_liger_kernel": True}}
 TRL_DEFAULTS: dict[str, Any] = {"adam_beta2": 0.999, "weight_decay": 0, "lr_decay_style": "constant"}
 TRL_MICRO_BATCH = {"ragged": 16, "reason": 2, "sums": 128, "long": 8}
+SWIFT: dict[str, dict[str, Any]] = {
+    "ragged": {"micro_batch_size": 8, "sleep_level": 0, "vllm_gpu_memory_utilization": 0.17},
+    "reason": {"micro_batch_size": 2, "sleep_level": 2, "vllm_gpu_memory_utilization": 0.45},
+}
+"""ms-swift's fastest settings that fit an H200."""
+CONTENDERS = dict.fromkeys(OURS, WORKLOADS) | dict.fromkeys(TRL, TRL_MICRO_BATCH) | {"swift": SWIFT}
 
 
 class Run(NamedTuple):
@@ -68,37 +76,53 @@ def parse_run(text: str) -> Run:
     if not (match := re.fullmatch(r"([^:]+):([^:]+):([0-9]+)", text)):
         raise argparse.ArgumentTypeError(f"{text!r} is not WORKLOAD:CONTENDER:STEPS")
     run = Run(match[1], match[2], int(match[3]))
-    if run.contender not in OURS | TRL:
-        raise argparse.ArgumentTypeError(f"{text!r}: the contenders are {', '.join(OURS | TRL)}")
-    if run.workload not in (workloads := TRL_MICRO_BATCH if run.contender in TRL else WORKLOADS):
+    if run.contender not in CONTENDERS:
+        raise argparse.ArgumentTypeError(f"{text!r}: the contenders are {', '.join(CONTENDERS)}")
+    if run.workload not in (workloads := CONTENDERS[run.contender]):
         raise argparse.ArgumentTypeError(f"{text!r}: the workloads of {run.contender} are {', '.join(workloads)}")
     if run.steps < 2:
         raise argparse.ArgumentTypeError(f"{text!r}: a run needs 2 steps, since the first is not counted")
     return run
 
 
-def our_command(contender: str, workload: Workload, model: Path, data: Path, steps: int, out: Path) -> list[str]:
-    flags = {
+def shared_flags(workload: Workload, model: Path, data: Path, steps: int, out: Path) -> dict[str, Any]:
+    return {
         "rlhf_type": "grpo",
         "model": model,
         "dataset": data,
         "external_plugins": HERE / "plugin.py",
         "reward_funcs": workload.reward,
         "num_generations": workload.group,
-        "global_batch_size": workload.prompts * workload.group * (10 if contender == "ours-x10" else 1),
+        "global_batch_size": workload.prompts * workload.group,
         "max_completion_length": workload.cap,
         "vllm_max_model_len": workload.context,
         "temperature": 1,
         "beta": workload.beta,
         "lr": workload.learning_rate,
         **TRL_DEFAULTS,
-        "train_iters": steps + 2 * (contender == "ours-stale2"),  # Its last rollouts only finish what has begun.
+        "train_iters": steps,
         "logging_steps": 1,
         "report_to": "none",
         "output_dir": out,
         "add_version": False,
     }
+
+
+def our_command(contender: str, flags: dict[str, Any]) -> list[str]:
+    flags["global_batch_size"] *= 10 if contender == "ours-x10" else 1
+    flags["train_iters"] += 2 * (contender == "ours-stale2")  # Its last rollouts only finish what has begun.
     return ["-m", "swift_rl", "rlhf", *(f"--{name}={value}" for name, value in flags.items()), *OURS[contender]]
+
+
+def swift_command(name: str, flags: dict[str, Any], attention: str) -> list[str]:
+    flags |= SWIFT[name] | {"external_plugins": HERE / "swift_peer.py", "output_dir": flags["output_dir"] / "swift"}
+    flags |= {"tuner_type": "full", "bf16": True, "finetune": True, "use_vllm": True, "vllm_mode": "colocate"}
+    flags |= {"model_type": "qwen2", "template": "qwen2_5", "check_model": False, "use_hf": True, "loss_type": "grpo"}
+    flags |= {"attention_backend": attention, "padding_free": True, "recompute_granularity": "none"}
+    flags |= {"gradient_accumulation_fusion": False, "dataloader_num_workers": 1, "report_to": "tensorboard"}
+    flags |= {"max_length": flags["vllm_max_model_len"], "split_dataset_ratio": 0, "no_save_optim": True}
+    launch = ["-m", "torch.distributed.run", "--standalone", "--local_addr=127.0.0.1", "-m", "swift.cli._megatron.rlhf"]
+    return [*launch, *(str(word) for flag, value in flags.items() for word in (f"--{flag}", value))]
 
 
 def trl_command(contender: str, name: str, model: Path, data: Path, steps: int, out: Path) -> list[str]:
@@ -134,15 +158,17 @@ def used_bytes() -> int:
     return total - free
 
 
-def measure(command: list[str], out: Path, caches: Path, steps: int, timeout: float) -> dict[str, Any]:
+def measure(
+    command: list[str], out: Path, caches: Path, steps: int, timeout: float, python: str = sys.executable
+) -> dict[str, Any]:
     """Runs until the last step is logged. The final checkpoint is no part of the measurement."""
     names = ("VLLM_CACHE_ROOT", "TRITON_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR")
     result: dict[str, Any] = {"caches": "warm" if caches.exists() else "cold", "steps": [], "peak_gib": 0.0}
     caches.mkdir(exist_ok=True)
     log, before, start = out / "logging.jsonl", used_bytes(), time.monotonic()
     with (out / "console.txt").open("w") as console:
-        environment = os.environ | {name: str(caches / name) for name in names}
-        process = psutil.Popen([sys.executable, *command], stdout=console, stderr=subprocess.STDOUT, env=environment)
+        environment = os.environ | {name: str(caches / name) for name in names} | {"BENCHMARK_LOG": str(log)}
+        process = psutil.Popen([python, *command], stdout=console, stderr=subprocess.STDOUT, env=environment)
     running = True
     while running and len(result["steps"]) < steps and time.monotonic() - start < timeout:
         time.sleep(0.1)
@@ -169,6 +195,14 @@ def steady(result: dict[str, Any], metric: str) -> float:
     return statistics.fmean(step[metric] for step in result["steps"][1:])
 
 
+def seconds_to_reach(accuracy: float, steps: list[dict[str, Any]]) -> str:
+    """In the first epoch, a step's reward is an accuracy on unseen prompts. This takes the mean of 8 steps."""
+    for end in range(8, len(steps) + 1):
+        if statistics.fmean(step["reward"] for step in steps[end - 8 : end]) >= accuracy:
+            return f"{accuracy} after {end} steps and {sum(step['time/step'] for step in steps[:end]):.1f} s"
+    return f"{accuracy} not reached"
+
+
 def guards_cost(guarded: dict[str, Any], unguarded: dict[str, Any]) -> str:
     """Training is left out: no guard acts in it, and its time follows the lengths that were drawn."""
     runs = [[step["time/step"] - step["time/train"] for step in run["steps"][1:]] for run in (guarded, unguarded)]
@@ -177,7 +211,7 @@ def guards_cost(guarded: dict[str, Any], unguarded: dict[str, Any]) -> str:
     return f"guards cost {cost / whole:.1%} (standard error {error / whole:.1%})"
 
 
-def print_table(results: dict[str, dict[str, Any]]) -> None:
+def print_table(results: dict[str, dict[str, Any]], accuracy: float) -> None:
     finished = {run: result for run, result in results.items() if len(result["steps"]) > 1}
     for run, result in finished.items():
         seconds, steps = steady(result, "time/step"), result["steps"]
@@ -189,6 +223,7 @@ def print_table(results: dict[str, dict[str, Any]]) -> None:
             rewards = [step["reward"] for step in steps]
             eights = (statistics.fmean(rewards[start : start + 8]) for start in range(0, len(rewards), 8))
             parts.append("reward by 8 steps " + " ".join(f"{mean:.2f}" for mean in eights))
+            parts.append(seconds_to_reach(accuracy, steps))
         if ":ours" in run:
             phases = ("sync", "rollout", "verify", "reward", "train")
             parts.append(" ".join(f"{phase} {steady(result, f'time/{phase}'):.3f}" for phase in phases))
@@ -208,13 +243,16 @@ def print_table(results: dict[str, dict[str, Any]]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("runs", nargs="*", metavar="RUN", type=parse_run, help=f"contenders: {[*OURS, *TRL]}")
+    parser.add_argument("runs", nargs="*", metavar="RUN", type=parse_run, help=f"contenders: {[*CONTENDERS]}")
     parser.add_argument("--scratch", type=Path, required=True, help="a folder for models, logs and results")
     parser.add_argument("--smollm", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="its folder or hub id")
     parser.add_argument("--smolvlm", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="the same, for `counting`")
     parser.add_argument("--memory_gib", type=float, help="leave only this much of the GPU's memory free")
     parser.add_argument("--timeout", type=float, default=900, help="seconds for each run")
     parser.add_argument("--tiny", action="store_true", help="shrink the random models, to try this script on a CPU")
+    parser.add_argument("--accuracy", type=float, default=0.7, help="report the time to this reward, on real weights")
+    parser.add_argument("--peer_python", default=sys.executable, help="the interpreter that has TRL or ms-swift")
+    parser.add_argument("--swift_attention", default="flash", help="its --attention_backend; `fused` is cuDNN's")
     parser.add_argument("--flags", nargs=argparse.REMAINDER, default=[], help="further flags for swift_rl")
     arguments = parser.parse_args()
     if arguments.memory_gib and not torch.cuda.is_available():
@@ -235,21 +273,24 @@ def main() -> int:
         out = scratch / f"{name}.{contender}"
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
+        flags, python = shared_flags(WORKLOADS[name], model, data, steps, out), arguments.peer_python
         if contender in OURS:
-            command = our_command(contender, WORKLOADS[name], model, data, steps, out) + arguments.flags
-        else:
+            command, python = our_command(contender, flags) + arguments.flags, sys.executable
+        elif contender in TRL:
             command = trl_command(contender, name, model, data, steps, out)
+        else:
+            command = swift_command(name, flags, arguments.swift_attention)
         spare = torch.cuda.mem_get_info()[0] - int(arguments.memory_gib * GIB) if arguments.memory_gib else 0
         ballast = torch.empty(spare, dtype=torch.uint8, device="cuda") if spare > 0 else None
         caches = scratch / f"caches.{contender.split('-')[0]}"
-        results[f"{name}:{contender}"] = result = measure(command, out, caches, steps, arguments.timeout)
+        results[f"{name}:{contender}"] = result = measure(command, out, caches, steps, arguments.timeout, python)
         result["parameters"] = load_architecture(model).parameter_count
         del ballast
         torch.cuda.empty_cache()
         complete &= len(result["steps"]) == steps
         results_file.write_text(json.dumps(results))
     print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
-    print_table(results)
+    print_table(results, arguments.accuracy)
     return 0 if complete else 1
 
 

@@ -6,7 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-import plugin
+import scores
 import torch
 from datasets import Dataset
 from transformers import TrainerCallback
@@ -38,7 +38,7 @@ class StepLog(TrainerCallback):
 
 def main(model: str, dataset: str, task: str, metrics_file: str, options: str) -> None:
     def reward(completions: list[list[dict[str, str]]], **columns: Any) -> list[float]:
-        return getattr(plugin, task)([turns[0]["content"] for turns in completions], **columns)
+        return getattr(scores, task)([turns[0]["content"] for turns in completions], **columns)
 
     rows = Dataset.from_list([json.loads(line) for line in Path(dataset).read_text().splitlines()])
     flags, usual = json.loads(options), {"model": model, "callbacks": [StepLog(Path(metrics_file))]}

@@ -4,6 +4,7 @@ import json
 import random
 import shutil
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -77,11 +78,10 @@ def prepare(name: str, smollm: Path, scratch: Path, tiny: bool) -> tuple[Path, P
     """The workload's model folder and dataset file."""
     workload, choose = WORKLOADS[name], random.Random(0)
     rows: list[dict[str, Any]] = []
-    for _ in range(4096):
+    for first, second in random.Random(0).sample(list(product(range(10, 100), repeat=2)), 4096):
         if workload.shape:
             question, extra = words(choose, *workload.words), {}
         else:
-            first, second = choose.randint(10, 99), choose.randint(10, 99)
             question, extra = f"What is {first} + {second}?", {"solution": str(first + second)}
         rows.append({"messages": [{"role": "user", "content": question}], **extra})
     rows = rows[: 256 if workload.picture else 1024] if workload.shape else rows

@@ -222,3 +222,17 @@ def test_vllm_still_words_its_memory_errors_as_we_expect():
     )
     source = re.sub(r'"\s+f?"', "", "".join(file.read_text() for file in files)).lower()
     assert [sign for sign in _OUT_OF_MEMORY[2:] if sign not in source] == []
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "needless"),
+    [
+        ("ragged", "", None),
+        ("ragged", "--sleep_level 2 --offload_optimizer true", "--sleep_level 2 --offload_optimizer true:"),
+        ("ragged", "--sleep_level 1 --vllm_gpu_memory_utilization 0.7", "without it and --vllm_gpu_memory_utilization"),
+        ("memory", "--sleep_level 2", None),
+    ],
+)
+def test_memory_flags_that_only_cost_time_are_named(models, name, flags, needless):
+    note = benchmark(models, name, flags).needless_savings
+    assert needless in note if needless else note is None

@@ -84,6 +84,15 @@ def test_a_trainer_takes_its_servers_scheduler_and_shortest_context(monkeypatch)
     assert adoption.flags_of_servers([*argv, "--dry_run"]) == ([], [])
 
 
+def test_a_trainer_corrects_for_any_server_that_samples_in_fp8(monkeypatch):
+    infos = (Info(protocol=1, flags=flags, engines=None, silence=0) for flags in [{}, {"vllm_kv_cache_dtype": "fp8"}])
+    monkeypatch.setattr(calls.Calls, "call", lambda *_: next(infos))
+    flags = f"{SERVER} 127.0.0.1 --vllm_server_port 1 2"
+    (word,), _ = adoption.flags_of_servers([*MINIMAL, *shlex.split(flags)])
+    config = parse(f"{flags} {word}")
+    assert config.vllm.uses_fp8 and config.grpo.rollout_importance_sampling_mode == "token_truncate"
+
+
 def test_a_server_that_never_starts_is_named(capsys):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
