@@ -1,6 +1,10 @@
 """Measure how `accuracy` and `math` score right answers and near misses. See docs/math_rewards.md.
 
-The near misses are made by editing text, with no help from the code that is measured.
+Each answer is tried in a box and in answer tags, against the bare answer and against the worked solution. The other
+spellings and the near misses are made by editing text, with no help from the code that is measured. An answer without
+its unit or its `x =` counts as right, and one that has no other spelling here is tried unchanged.
+
+GSM8K is by Cobbe et al. (2021). MATH-500 is Lightman et al.'s (2023) subset of MATH, by Hendrycks et al. (2021).
 """
 
 import argparse

@@ -1,4 +1,22 @@
-"""Measure the loop detector: real texts cut, loops caught, tokens saved and cost. See docs/repetition.md."""
+"""Measure the loop detector: real texts cut, loops caught, tokens saved and cost.
+
+docs/repetition.md has the figures, and repetition/corpus.py the texts, their sources and what it takes to fetch them.
+Two tokenizers are tried. SmolLM2's writes numbers digit by digit. GPT-2's joins digits, and spends a token on every
+space of padding.
+
+Real texts: the held-out ones were chosen before any was measured, and set no threshold; `--corpus tuning` gives those
+that did. Some of the maths is written by language models, and some of that really is stuck. So cut texts that hold an
+exact loop are model-labelled in repetition/labels.json, as `honest` or `stuck model output`. Only a model's answer can
+be stuck, and a text without a label counts as honest. The share of honest texts that are cut follows the mix of
+sources: most are RSA test vectors padded with zeros, and sparse lists of factors with hundreds of commas in a row.
+
+Loops: each kind has 100 constructed completions, which are up to 511 tokens of real text and then a loop up to 4,096
+tokens. A slip drops, replaces or inserts a token. Tokens saved is the share of all their tokens that is never
+generated. The model-labelled greedy completions of SmolLM2-135M-Instruct and distilgpt2 in
+tests/rollout/model_completions.json are tried too; some reach their length cap before a rule could apply.
+
+Cost: the CPU time of all checks for 256 completions of real text, with geometric lengths of mean 285 and at most 1,024.
+"""
 
 import argparse
 import hashlib

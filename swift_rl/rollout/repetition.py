@@ -2,7 +2,20 @@
 
 Three rules look at the end of the completion. The exact rule finds a block of tokens that repeats unchanged. In prose,
 the near rule finds counters and loops with small variations. In data, where numbers outnumber words, only a long and
-unbroken counter is a loop. docs/repetition.md has the measurements behind the thresholds.
+unbroken counter is a loop.
+
+- Exact: a block of 1 to 512 tokens repeats for `min_tokens` or six periods, whichever is more.
+- The other two rules read the last 768 tokens, or 4/3 of `min_tokens` or the last six rounds if either is longer. They
+  read each number as its step from the number in the same place a round earlier, so a counter with any constant step
+  repeats however it is tokenised. A word is a token that starts with a space and a letter, or with a character outside
+  ASCII, so most JSON keys and CSV cells are not words.
+- Near: the text is cut into overlapping phrases of 8 symbols. It is a loop if 75% of them occur at least five times,
+  60% are followed by their usual sequel, and none leads into a field: a place that differs on most rounds, as a name
+  or a value does in a table. An exact loop with a long period may meet this rule first, after about five rounds.
+- Data: the steps and everything between them repeat exactly over 1,536 tokens.
+
+The engine checks exactly the prefix that `check` asks for and cuts there, also when tokens arrive several at a time.
+scripts/measure_repetition.py measures the rules, and docs/repetition.md has its figures and the limits.
 """
 
 import re
