@@ -1,4 +1,9 @@
-"""Prints the table of docs/lora.md: what merging an adapter into bfloat16 weights loses. Takes a model's name."""
+"""Measures what merging an adapter into bfloat16 weights loses, for docs/lora.md. Takes a model's name.
+
+It adds a random adapter of the default shape, and computes in float32 on a CPU. A row has the size of B's entries, the
+share of weights that merging changes, the adapter's effect, and the gap that merging adds. The last two are mean
+changes of a token's log-probability. Adam moves an entry of B by up to about --lr in a step.
+"""
 
 import sys
 from pathlib import Path

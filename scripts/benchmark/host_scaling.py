@@ -6,6 +6,9 @@ All ranks first run as threads. Then one runs again alone, on a recording of wha
 figures leave out the time on the wire, and any waiting.
 
     python scripts/benchmark/host_scaling.py HuggingFaceTB/SmolLM2-135M-Instruct
+
+A time is the least of several replays, and differs by up to a fifth between runs of the script. Memory is the peak of
+Python's and NumPy's allocations. The script itself needs 8 GiB for 512 ranks.
 """
 
 import argparse

@@ -2,6 +2,9 @@
 
 It needs an idle GPU of 80 GB or more. With NPROC_PER_NODE, and parallel sizes in --flags, it takes several, and shows
 the fullest. The status is 1 if a run fails, or if on a GPU an estimate of a run's highest peak is off by over 15%.
+
+A measured peak is the card's used memory, sampled during the phase, so it includes what PyTorch's allocator caches. The
+range in docs/dry_run.md is over `resident offloaded recomputed lora experts`.
 """
 
 import argparse

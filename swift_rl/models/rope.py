@@ -1,4 +1,7 @@
-"""RoPE as vLLM reads it from config.json. The trainer follows vLLM, since that is what samples and serves the model."""
+"""RoPE as vLLM reads it from config.json. The trainer follows vLLM, since that is what samples and serves the model.
+
+This mirrors vLLM's `get_rope` and transformers' `ROPE_INIT_FUNCTIONS`, so read both again when either is upgraded.
+"""
 
 import logging
 import math

@@ -1,4 +1,7 @@
-"""The router and the experts of Megatron's MoE layer, which itself carries tokens to their experts' ranks and back."""
+"""The router and the experts of Megatron's MoE layer, which itself carries tokens to their experts' ranks and back.
+
+They rely on how `MoELayer` calls its router and its experts.
+"""
 
 from collections.abc import Sequence
 from functools import partial

@@ -1,4 +1,7 @@
-"""From a model's description to Megatron's configuration and layers."""
+"""From a model's description to Megatron's configuration and layers.
+
+It relies on the layer specifications that `GPTModel` takes.
+"""
 
 from functools import partial
 from typing import Any

@@ -1,4 +1,7 @@
-"""Adam with less state on the device: in fewer bits, on the host, or both. Megatron's own needs Transformer Engine."""
+"""Adam with less state on the device: in fewer bits, on the host, or both. Megatron's own needs Transformer Engine.
+
+It relies on how Megatron divides gradient buffers among ranks, and on PyTorch's fused AdamW operator.
+"""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

@@ -3,6 +3,8 @@
 A and B keep PEFT's shapes, a pair for each Hugging Face projection, and every tensor-parallel rank holds them whole.
 A rank uses the rows of B, or the columns of A, that go with its shard of the base, and Megatron sums the gradients.
 Those of experts are stacked as the experts are, and live on their ranks.
+
+It relies on `_forward_impl`, the method in which Megatron's linear layers multiply.
 """
 
 from collections.abc import Iterator

@@ -1,4 +1,7 @@
-"""Megatron's language model, reading packs and Hugging Face weights. The choice of model class is made here alone."""
+"""Megatron's language model, reading packs and Hugging Face weights. The choice of model class is made here alone.
+
+It relies on `GPTModel`, which Megatron-Core has deprecated.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path

@@ -1,4 +1,7 @@
-"""Megatron's Adam, with a state that is saved under Hugging Face's tensor names and so fits any parallel layout."""
+"""Megatron's Adam, with a state that is saved under Hugging Face's tensor names and so fits any parallel layout.
+
+It relies on how the distributed optimizer shards its state.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
