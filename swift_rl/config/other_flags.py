@@ -67,7 +67,7 @@ _ACCEPTED = {
     "`objects` go to the rewards only, and no box is written into a prompt": "norm_bbox",
     "tokens reach their experts through Megatron's plain all-to-all, and a GPU always groups the multiplications": """
         moe_grouped_gemm=true moe_permute_fusion=false moe_token_dispatcher_type=alltoall moe_enable_deepep=false""",
-    "no model of the Megatron back end has shared experts": "moe_shared_expert_overlap=false",
+    "a shared expert runs after the routed ones": "moe_shared_expert_overlap=false",
     "routers compute in float32": "moe_router_dtype=fp32",
     "tensor parallelism leaves each expert whole in the trainer": "expert_tensor_parallel_size=1",
     "vLLM divides the experts in its own way, unless --vllm_engine_kwargs says": "vllm_enable_expert_parallel=false",

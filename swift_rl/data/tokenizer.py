@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from swift_rl.data.model_files import read_json
+from swift_rl.data.moonshot import has_moonshot_tokenizer, load_moonshot_tokenizer
 from swift_rl.errors import UsageError, one_line
 
 logger = logging.getLogger(__name__)
@@ -48,11 +49,16 @@ def vocabulary_digest(tokenizer: Any) -> str:
     return hashlib.sha256(json.dumps(sorted(words)).encode()).hexdigest()[:16]
 
 
-def corrected_tokenizer_config(model_dir: Path) -> str | None:
-    """A tokenizer_config.json with which transformers and vLLM follow tokenizer.json. None if the model's own does."""
+def corrected_tokenizer_files(model_dir: Path) -> dict[str, str]:
+    """The files, by name, that transformers and vLLM need instead of the model's own to tokenise as we do."""
+    if has_moonshot_tokenizer(model_dir):
+        config = read_json(model_dir / "tokenizer_config.json") | {"tokenizer_class": _GENERIC_CLASS}
+        del config["auto_map"]
+        vocabulary = _load(model_dir)[0].backend_tokenizer.to_str()
+        return {"tokenizer.json": vocabulary, "tokenizer_config.json": json.dumps(config, indent=2)}
     if not (model_dir / "tokenizer.json").is_file() or not (settings := _load(model_dir)[1]):
-        return None
-    return json.dumps(read_json(model_dir / "tokenizer_config.json") | settings, indent=2)
+        return {}
+    return {"tokenizer_config.json": json.dumps(read_json(model_dir / "tokenizer_config.json") | settings, indent=2)}
 
 
 def _load(model_dir: Path) -> tuple[Any, dict[str, Any]]:
@@ -60,6 +66,8 @@ def _load(model_dir: Path) -> tuple[Any, dict[str, Any]]:
     from transformers import AutoTokenizer, TokenizersBackend
 
     try:
+        if has_moonshot_tokenizer(model_dir):
+            return load_moonshot_tokenizer(model_dir), {}
         # Beside a tekken.json, transformers would take Mistral's own library, which has no use for a chat template.
         named = AutoTokenizer.from_pretrained(model_dir, trust_remote_code=False, mistral_format=False)
         if TokenizersBackend not in type(named).__mro__[1:] or not (model_dir / "tokenizer.json").is_file():

@@ -14,7 +14,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from swift_rl.data.model_files import read_json
-from swift_rl.data.tokenizer import corrected_tokenizer_config
+from swift_rl.data.tokenizer import corrected_tokenizer_files
 from swift_rl.errors import UsageError
 from swift_rl.hub import MODEL_FILES
 
@@ -128,7 +128,7 @@ def copy_model_files(source: Path, folder: Path, dtype: str) -> None:
     config.update(dict.fromkeys({"dtype"} | ({"torch_dtype"} & config.keys()), dtype))
     (folder / "config.json").write_text(json.dumps(config, indent=2))
     try:
-        if corrected := corrected_tokenizer_config(source):
-            (folder / "tokenizer_config.json").write_text(corrected)
+        for name, text in corrected_tokenizer_files(source).items():
+            (folder / name).write_text(text, encoding="utf-8")
     except UsageError as error:  # No reason to lose the weights.
         logger.warning("%s; its files are copied as they are", error)

@@ -22,7 +22,8 @@ from swift_rl.cluster.world import join_process_group
 from swift_rl.config import GuardConfig, ModelConfig, SamplingConfig, TemplateConfig, VllmConfig
 from swift_rl.config.inputs import Dtype
 from swift_rl.data import ChatTemplate
-from swift_rl.data.tokenizer import corrected_tokenizer_config
+from swift_rl.data.moonshot import has_moonshot_tokenizer
+from swift_rl.data.tokenizer import corrected_tokenizer_files
 from swift_rl.errors import UsageError
 from swift_rl.hub import resolve_model
 from swift_rl.models import WeightStream, copy_model_files
@@ -92,10 +93,11 @@ class Engine:
         if media := self._template.media:
             limits = {"video": 0} | (config.vllm_limit_mm_per_prompt or {})  # No memory is set aside for videos.
             arguments = partial(arguments, limit_mm_per_prompt=limits, **media.engine_options)
-            if corrected_tokenizer_config(model_dir):  # vLLM tokenises the words around an item itself.
-                self._tokenizer_folder = TemporaryDirectory(prefix="swift_rl-tokenizer-")
-                copy_model_files(model_dir, Path(self._tokenizer_folder.name), dtype)
-                arguments = partial(arguments, tokenizer=self._tokenizer_folder.name)
+        # vLLM always loads a tokenizer, and uses it for the words around a picture.
+        if (media or has_moonshot_tokenizer(model_dir)) and corrected_tokenizer_files(model_dir):
+            self._tokenizer_folder = TemporaryDirectory(prefix="swift_rl-tokenizer-")
+            copy_model_files(model_dir, Path(self._tokenizer_folder.name), dtype)
+            arguments = partial(arguments, tokenizer=self._tokenizer_folder.name)
         if config.uses_fp8 and not torch.cuda.is_available():
             logger.info("note: --vllm_quantization, --vllm_kv_cache_dtype: not used: FP8 takes a GPU")
         if speculates(config) and not self._may_speculate(model_dir, arguments(config)):

@@ -4,16 +4,18 @@ import json
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
+from swift_rl.data.tokenizer import load_tokenizer
 from swift_rl.models import load_architecture
 from tests import tiny, warm
-from tests.families import checks, models
+from tests.families import checks, models, moonshot
 
 pytestmark = pytest.mark.slow
 
 
-def assert_trains(folder, kind, largest_gap, cold=False, **settings):
-    model, task = models.save_model(folder / kind, kind, **settings), tiny.save_task(folder / "task")
+def assert_trains(model, kind, largest_gap, cold=False):
+    task = tiny.save_task((folder := model.parent) / "task")
     flags = f"""
         --rlhf_type grpo --model {model} --dataset {task}/train.jsonl --external_plugins {task}/plugin.py
         --reward_funcs digits --global_batch_size 16 --max_completion_length 8 --lr 1e-3 --lr_decay_style constant
@@ -32,11 +34,22 @@ def assert_trains(folder, kind, largest_gap, cold=False, **settings):
 
 @pytest.mark.parametrize("kind", ["deepseek_v3", "gpt_oss"])
 def test_on_a_cpu(tmp_path, kind):
-    assert_trains(tmp_path, kind, 1e-4)
+    assert_trains(models.save_model(tmp_path / kind, kind), kind, 1e-4)
+
+
+def test_moonlight_with_its_published_kind_of_tokenizer(tmp_path):
+    sizes = {"vocab_size": moonshot.VOCAB_SIZE, "eos_token_id": moonshot.WORDS + 2}
+    reference = moonshot.save_tokenizer(model := models.save_model(tmp_path / "model", "moonlight", **sizes))
+    moonshot.assert_tokenises_like(reference, load_tokenizer(model))
+    assert_trains(model, "moonlight", 1e-4)
+    saved = AutoTokenizer.from_pretrained(tmp_path / "out" / "checkpoint-3", trust_remote_code=False)
+    moonshot.assert_tokenises_like(reference, saved)
+    moonshot.assert_tokenises_like(reference, load_tokenizer(tmp_path / "out" / "checkpoint-3"))
 
 
 @pytest.mark.gpu
 @pytest.mark.usefixtures("untuned_kernels")
 @pytest.mark.parametrize("kind", models.SETTINGS)
 def test_on_a_gpu(tmp_path, kind):
-    assert_trains(tmp_path, kind, 0.15, cold=True, initializer_range=0.04, **models.published_widths(kind))
+    model = models.save_model(tmp_path / kind, kind, initializer_range=0.04, **models.published_widths(kind))
+    assert_trains(model, kind, 0.15, cold=True)

@@ -1,4 +1,7 @@
-"""vLLM's communicator for weights, joined by NCCL's own id: its other rendezvous unpickles what a peer sends."""
+"""vLLM's communicator for weights, joined by NCCL's own id: its other rendezvous unpickles what a peer sends.
+
+Its weight-transfer engines are not used, because they have no gloo and no deadline.
+"""
 
 from collections.abc import Callable
 
