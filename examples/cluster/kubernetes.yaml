@@ -19,6 +19,14 @@ spec:
   completions: 2
   parallelism: 2
   backoffLimit: 6
+  # A new pod waits until the old one has saved, and a preemption is no failure.
+  podReplacementPolicy: Failed
+  podFailurePolicy:
+    rules:
+      - action: Ignore
+        onPodConditions: [{type: DisruptionTarget}]
+      - action: Ignore
+        onExitCodes: {operator: In, values: [143]}
   template:
     spec:
       subdomain: grpo
@@ -54,6 +62,8 @@ spec:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
           resources:
+            # `--dry_run true` estimates a node's memory.
+            requests: {cpu: 32, memory: 160Gi}
             limits:
               nvidia.com/gpu: 8
           volumeMounts:

@@ -86,6 +86,7 @@ class _Model:
     def __init__(self, ranks: Ranks) -> None:
         self.rank, self.ranks = ranks.rank, ranks.size
         self.optimizer = SimpleNamespace(steps_taken=0, step=lambda learning_rate: 1.0)
+        self.optimizer_memory = SimpleNamespace(reloading=nullcontext)
 
     def score(self, packs: Sequence[Pack], *, reference: bool = False) -> dict[int, TokenScores]:
         return self.accumulate_gradients(packs, lambda samples, logprobs: logprobs)

@@ -16,7 +16,7 @@ import psutil
 from swift_rl.cluster import children, sigterm
 from swift_rl.cluster.schedulers import adopt_scheduler_variables, read_count
 from swift_rl.cluster.sentry import execute_will
-from swift_rl.errors import UsageError
+from swift_rl.errors import UsageError, one_line
 
 _LOOPBACK = "127.0.0.1"
 _LAST_PORT = 65535
@@ -37,6 +37,8 @@ def read_rendezvous() -> tuple[str, int, int]:
     """The address and the port at which the nodes meet, and this node's number."""
     nodes, node = read_count("NNODES"), read_count("NODE_RANK", default=0, least=0)
     port = read_count("MASTER_PORT", default=29500 if nodes > 1 else 0, least=0)
+    if node >= nodes:
+        raise UsageError(f"NODE_RANK={node} counts from 0, so it must be less than NNODES={nodes}")
     if port > _LAST_PORT:
         raise UsageError(f"MASTER_PORT={port} cannot be used: the last port is {_LAST_PORT}")
     return os.environ.get("MASTER_ADDR", _LOOPBACK) if nodes > 1 else _LOOPBACK, port, node
@@ -50,7 +52,7 @@ def run_torchrun(arguments: Sequence[str]) -> int:
     sigterm.on_sigterm_at_once(_pass_to_ranks)
 
     import torch
-    from torch.distributed import TCPStore, run
+    from torch.distributed import DistNetworkError, TCPStore, run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
@@ -80,6 +82,10 @@ def run_torchrun(arguments: Sequence[str]) -> int:
         run.run(run.parse_args([*options, "--", sys.executable, "-P", "-m", "swift_rl", *arguments]))
     except SignalException as error:
         return 128 + error.sigval
+    except DistNetworkError as error:
+        raise UsageError(
+            f"The nodes cannot meet at MASTER_ADDR={address} MASTER_PORT={port}: {one_line(error)}"
+        ) from error
     except ChildFailedError as error:
         return _report(error.failures, json.loads(will.read() or b"[]"))
     return 0

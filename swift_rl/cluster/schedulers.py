@@ -23,18 +23,28 @@ def adopt_scheduler_variables() -> None:
     if "LOCAL_RANK" in os.environ and "RANK" in os.environ:  # Only a launcher of ranks sets both.
         return
     _adopt_kubeflow()
+    by_srun = read_count("SLURM_STEP_NUM_TASKS") > 1
     if "RANK" in os.environ:
-        if os.environ.get("NPROC_PER_NODE"):  # PAI-DLC and Kubeflow count nodes in these.
-            _default(NODE_RANK=os.environ.pop("RANK"), NNODES=os.environ.pop("WORLD_SIZE", "1"))
-    elif read_count("SLURM_STEP_NUM_TASKS") > 1 and not (os.environ.get("NNODES") and os.environ.get("NODE_RANK")):
+        if not os.environ.get("NPROC_PER_NODE"):
+            return
+        # PAI-DLC and Kubeflow count nodes in these. Batch scripts often count ranks, so Slurm's own word is better.
+        node, nodes = os.environ.pop("RANK"), os.environ.pop("WORLD_SIZE", "1")
+        if not by_srun:
+            _default(NODE_RANK=node, NNODES=nodes)
+    if by_srun and not (os.environ.get("NNODES") and os.environ.get("NODE_RANK")):
         _adopt_srun()
+    if read_count("NNODES") > 1 and read_count("SLURM_STEP_NUM_NODES") > 1 and not os.environ.get("MASTER_ADDR"):
+        raise UsageError("MASTER_ADDR must name the first node: `scontrol show hostnames | head -n 1` gives it")
 
 
 def _adopt_kubeflow() -> None:
     """It also sets torchrun's own variables. Its WORLD_SIZE counts ranks in some versions and nodes in others."""
     for name in ("NPROC_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT"):
         if (value := os.environ.get(f"PET_{name}")) and not os.environ.get(name):
-            os.environ[name] = str(_gpus()) if value in ("auto", "gpu", "cpu") else value
+            least, _, most = value.partition(":") if name == "NNODES" else (value, "", "")
+            if most not in ("", least):
+                raise UsageError(f"PET_NNODES={value}: a run cannot grow or shrink; make minReplicas equal maxReplicas")
+            os.environ[name] = str(_gpus()) if value in ("auto", "gpu", "cpu") else least
 
 
 def _adopt_srun() -> None:
@@ -58,6 +68,14 @@ def _adopt_srun() -> None:
             LOCAL_WORLD_SIZE=str(tasks // nodes),
             MASTER_PORT=_DEFAULT_PORT,
         )
+
+
+def leaves_gpus_idle(gpus: int) -> bool:
+    """Whether a scheduler made this process a rank, on a node that has more GPUs than ranks."""
+    if "RANK" not in os.environ or "TORCHELASTIC_RUN_ID" in os.environ or read_count("LOCAL_RANK", 0, 0):
+        return False
+    most = read_count("WORLD_SIZE") if "LOCAL_RANK" in os.environ else 1
+    return min(most, read_count("LOCAL_WORLD_SIZE", most)) < gpus
 
 
 def _default(**values: str) -> None:

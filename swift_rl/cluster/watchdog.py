@@ -18,7 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, TextIO
 
-from swift_rl.cluster import children
+from swift_rl.cluster import children, sigterm
 from swift_rl.cluster.sentry import GRACE, TICK, Sentry
 
 _NO_LAUNCHER = "lost its connection to the launcher"
@@ -127,6 +127,14 @@ class Watchdog:
             cause.replace("error: ", "", 1) if is_first else "Another rank failed; see logs/", status, was_raised=True
         )
 
+    def stop_start_up(self) -> NoReturn:
+        """Ends every rank with SIGTERM's status, so that a scheduler does not take the others for crashed."""
+        self._ending.acquire()
+        self._write(sigterm.DURING_START_UP, self._outputs if self._claim("sigterm") else self._outputs[1:])
+        if self._store is not None:
+            time.sleep(4 * TICK)  # The others must read of it before the store goes with this node's launcher.
+        self._leave(sigterm.DURING_START_UP, sigterm.STATUS, was_raised=True)
+
     def _end_silence(self) -> float:
         now, phase, silences = time.monotonic(), self._phase, self._silences
         if not phase.waiting:
@@ -202,7 +210,13 @@ class Watchdog:
             self._end_with_stacks(f"ends because rank {rank} made no progress")
         self._ending.acquire()
         time.sleep(2 * TICK)  # Leaves the failed rank time to print its cause.
-        if self._rank == 0 and int(rank) >= int(os.environ.get("LOCAL_WORLD_SIZE", int(rank) + 1)):
+        on_other_node = int(rank) >= int(os.environ.get("LOCAL_WORLD_SIZE", int(rank) + 1))
+        if kind == "sigterm":
+            self._write(
+                sigterm.DURING_START_UP, self._outputs if self._rank == 0 and on_other_node else self._outputs[1:]
+            )
+            self._leave(sigterm.DURING_START_UP, sigterm.STATUS, was_raised=True)
+        if self._rank == 0 and on_other_node:
             self._write(f"error: rank {rank} failed; its node's console says why", self._outputs[:1])
         self._leave(f"Rank {rank} failed; see logs/rank{rank}.log")
 

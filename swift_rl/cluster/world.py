@@ -14,6 +14,7 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from swift_rl.cluster.ranks import Ranks, Reduction
+from swift_rl.cluster.schedulers import leaves_gpus_idle
 from swift_rl.errors import UsageError
 
 # The watchdog decides when waiting has gone on too long: only it knows whether another rank is still working.
@@ -41,8 +42,9 @@ def use_local_device() -> None:
         with suppress(RuntimeError):  # The GPU has failed, and this thread may be the one that is to report it.
             torch.cuda.set_device(device)
 
-    if "RANK" in os.environ and "LOCAL_RANK" not in os.environ and (count := torch.cuda.device_count()) > 1:
-        print(f"warning: this process is one rank, and uses 1 of {count} GPUs; set NPROC_PER_NODE", file=sys.stderr)
+    if leaves_gpus_idle(count := torch.cuda.device_count()):
+        advice = "to use them all, set NPROC_PER_NODE and leave LOCAL_RANK unset"
+        print(f"warning: some of this node's {count} GPUs have no rank; {advice}", file=sys.stderr)
     torch.cuda.set_device(device)
     threading.setprofile(on_first_call)
     os.register_at_fork(after_in_child=lambda: threading.setprofile(None))  # CUDA does not survive a fork.

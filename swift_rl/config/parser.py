@@ -16,7 +16,7 @@ from swift_rl.config.evaluation import EvalCommandConfig
 from swift_rl.config.findings import Findings
 from swift_rl.config.options import Section, flag_names, set_aside
 from swift_rl.config.other_flags import OTHER_FLAGS, Treatment
-from swift_rl.config.rollout import FP8_FLAGS
+from swift_rl.config.rollout import fp8_flags
 from swift_rl.config.secrets import MASK, VERBATIM_FLAGS
 from swift_rl.config.sections import OPTIONS, PATH_LISTS, PATHS, SECTIONS, Config
 from swift_rl.config.server import SCHEDULER_FLAGS, settle_for_server, settle_for_trainer
@@ -243,7 +243,7 @@ def _settle_model(values: dict[str, Any]) -> None:
 def _settle_defaults(values: dict[str, Any], env: dict[str, str]) -> None:
     if values.get("tuner_type") == "lora" or values["adapters"]:
         values.setdefault("lr", _LORA_LEARNING_RATE)
-    if values.get("rlhf_type") == "grpo" and "fp8" in map(values.get, FP8_FLAGS):
+    if values.get("rlhf_type") == "grpo" and fp8_flags(values):
         values.setdefault("rollout_importance_sampling_mode", "token_truncate")
     if "wandb_project" in values:  # In 3.x, naming a project turned wandb on.
         values.setdefault("report_to", ("tensorboard", "wandb"))

@@ -2,6 +2,7 @@
 
 # ruff: noqa: RUF009  (`option` returns a dataclass field)
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -9,6 +10,12 @@ from swift_rl.config.options import Section, option
 from swift_rl.errors import UsageError
 
 FP8_FLAGS = ("vllm_quantization", "vllm_kv_cache_dtype")
+
+
+def fp8_flags(values: Mapping[str, Any]) -> list[str]:
+    """Which of `FP8_FLAGS` are on, by themselves or through --vllm_engine_kwargs."""
+    engine = values.get("vllm_engine_kwargs") or {}
+    return [name for name in FP8_FLAGS if "fp8" in str(engine.get(name.removeprefix("vllm_"), values.get(name)))]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +86,7 @@ class VllmConfig(Section):
 
     @property
     def uses_fp8(self) -> bool:
-        return "fp8" in (self.vllm_quantization, self.vllm_kv_cache_dtype)
+        return bool(fp8_flags(vars(self)))
 
     def _resolve(self) -> None:
         # What the guards and the weight sync rely on.

@@ -92,9 +92,15 @@ class Rows:
         return Rows(self._parts, picks[firsts], self.strict)
 
     @property
-    def most_bytes(self) -> int | None:
-        """Of what any row gives the template, and so a bound on its tokens. None if a row has media."""
-        return None if self._picks[:, _MEDIA].any() else int(self._picks[:, _BYTES].max())
+    def has_media(self) -> bool:
+        return bool(self._picks[:, _MEDIA].any())
+
+    def largest(self, count: int, above: int) -> tuple[list[Row], int]:
+        """Up to `count` rows that give the template more than `above` bytes, and the most bytes of any other."""
+        rows = self.distinct()
+        sizes = rows._picks[:, _BYTES]
+        order, count = np.argsort(-sizes), min(count, int((sizes > above).sum()))
+        return [rows[index] for index in order[:count].tolist()], int(sizes[order[count:]].max(initial=0))
 
     @property
     def fingerprint(self) -> str:

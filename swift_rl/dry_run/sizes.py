@@ -1,5 +1,7 @@
 """The report's arithmetic: the model, the batches, the ranks and the memory."""
 
+from dataclasses import replace
+
 from swift_rl.backends.layout import layers_per_stage
 from swift_rl.dry_run.page import count, facts, table, wrap
 from swift_rl.models import Architecture
@@ -10,6 +12,7 @@ from swift_rl.planning.remedies import NO_REMEDY, find_remedies
 from swift_rl.run.job import Job
 
 _SHOWN_GROUPS = 4
+_ESTIMATE_ERROR = GIB
 
 
 def describe_model(job: Job, context: int) -> list[str]:
@@ -135,15 +138,25 @@ def verdict(forecast: Forecast, host_problem: str | None = None) -> tuple[str, l
     if host_problem and not estimate.shortfall:
         return f"It does not fit: {host_problem}.", [HOST_REMEDY]
     if not estimate.shortfall:
-        return f"It fits: the peak is about {_gib(estimate.highest_peak)} GiB of {_gib(estimate.available)}.", []
+        heading = f"It fits: the peak is about {_gib(estimate.highest_peak)} GiB of {_gib(estimate.available)}."
+        assert forecast.gpu is not None
+        tighter = replace(forecast, gpu=forecast.gpu._replace(free=forecast.gpu.free - _ESTIMATE_ERROR))
+        if not tighter.estimate.shortfall:
+            return heading, []
+        heading += " That margin is smaller than the estimate's error."
+        return heading, _remedy_lines(tighter, "leaves more room")
     heading = f"It does not fit: {'; '.join(filter(None, [*estimate.problems, host_problem]))}."
+    return heading, _remedy_lines(forecast, "fits") or [NO_REMEDY]
+
+
+def _remedy_lines(forecast: Forecast, effect: str) -> list[str]:
     if not (remedies := find_remedies(forecast)):
-        return heading, [NO_REMEDY]
-    lines = ["Any one of these fits, the least costly first. Add its flags at the end of the command."]
+        return []
+    lines = [f"Any one of these {effect}, the least costly first. Add its flags at the end of the command."]
     for number, remedy in enumerate(remedies, 1):
         outcome = f"Peak {_gib(remedy.forecast.estimate.highest_peak)} GiB; {'; '.join(remedy.costs)}."
         lines += ["", f"{number}. {remedy}", *wrap(outcome, "   ")]
-    return heading, lines
+    return lines
 
 
 def _groups(ranks: int, size: int) -> str:

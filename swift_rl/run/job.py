@@ -18,6 +18,7 @@ from swift_rl.config.inputs import Dtype
 from swift_rl.data import PromptStream, Rows
 from swift_rl.data.bins import BinStream
 from swift_rl.data.demonstrations import DemonstrationEncoder
+from swift_rl.data.limits import BadRow
 from swift_rl.data.solved import SolvedSkippingStream
 from swift_rl.data.stream import Encoder
 from swift_rl.data.teachers_view import ForTeacher
@@ -39,6 +40,7 @@ logger = logging.getLogger(__name__)
 _MEASURED_PROMPTS = 64
 _SURVEYED_ROWS = 256
 """Unless one of these is left out, tokenising all rows beforehand is not worth its time."""
+_SHORT_ROW_BYTES = 8192
 _TEMPLATE_MARGIN = 512
 """Tokens that a template may add to some rows only, such as the introduction to their tools."""
 
@@ -189,11 +191,17 @@ def _limits(config: Config, context: int) -> dict[str, Any]:
 
 
 def _prompt_bound(config: Config, inputs: Inputs, measured: int) -> int | None:
-    """A token has a byte at least, and a `measured` prompt has all that the template adds to a row."""
-    sizes = [split.most_bytes for split in inputs.rows]
-    if config.conversation.enabled or config.reads_replies or None in sizes:
+    """A token has a byte at least, and a `measured` prompt has all that the template adds to a row.
+
+    That is several times too much, so the few longest rows are tokenised."""
+    if config.conversation.enabled or config.reads_replies or any(split.has_media for split in inputs.rows):
         return None
-    return max(filter(None, sizes)) + measured + _TEMPLATE_MARGIN
+    bounds = []
+    for split in inputs.rows:
+        rows, most_bytes = split.largest(_MEASURED_PROMPTS, _SHORT_ROW_BYTES)
+        prompts = inputs.template.encode(rows) if rows else ()
+        bounds += [most_bytes + measured, *(len(each.token_ids) for each in prompts if not isinstance(each, BadRow))]
+    return max(bounds) + _TEMPLATE_MARGIN
 
 
 def _starting_point(config: Config, resumed: Checkpoint | None, model_dir: Path) -> tuple[Path, Progress]:

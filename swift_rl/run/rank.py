@@ -38,7 +38,7 @@ def run_rank(config: Config, work: Callable[[Config, Watchdog], int] | None = No
     faulthandler.enable(os.dup(sys.stderr.fileno()))  # A crash in C code shows its stacks on the console.
     watchdog = Watchdog(config.guard.watchdog_timeout, rank, [sys.stderr])
     children.supervise()  # After the watchdog, whose sentry must outlive a killed rank to tell of it.
-    sigterm.on_sigterm_at_once(partial(watchdog.fail, sigterm.DURING_START_UP, sigterm.STATUS))
+    sigterm.on_sigterm_at_once(watchdog.stop_start_up)
     try:
         status = (work or train)(config, watchdog)
     except KeyboardInterrupt:
@@ -147,14 +147,15 @@ def _check_same_job(config: Config, resumed: Checkpoint | None, store: Any, rank
     """With a stale script on one node, the ranks would hang, or quietly train different things."""
     facts = {f"--{name}": value for name, value in config.common().items()}
     facts["The ZeRO stage"] = zero_stage(config) or None
-    facts["The step to start from"] = resumed.manifest["step"] if resumed else 0
     _check_same(facts, "job", store, rank)
+    step = {"The step to start from": resumed.manifest["step"] if resumed else 0}
+    _check_same(step, "step", store, rank, "without a shared file system, copy the checkpoint to every node")
 
 
-def _check_same(facts: dict[str, Any], key: str, store: Any, rank: int) -> None:
+def _check_same(facts: dict[str, Any], key: str, store: Any, rank: int, advice: str = "they must agree") -> None:
     own = {name: json.dumps(value, sort_keys=True) for name, value in facts.items()}
     if rank == 0:
         store.set(key, json.dumps(own))
     for name, value in json.loads(store.get(key)).items():
         if own.get(name) != value:
-            raise UsageError(f"{name} is {own.get(name)} on rank {rank}, but {value} on rank 0; they must agree")
+            raise UsageError(f"{name} is {own.get(name)} on rank {rank}, but {value} on rank 0; {advice}")

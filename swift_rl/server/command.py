@@ -18,7 +18,7 @@ import uvicorn
 
 from swift_rl.cluster import sigterm
 from swift_rl.config import Config
-from swift_rl.config.rollout import FP8_FLAGS
+from swift_rl.config.rollout import fp8_flags
 from swift_rl.config.server import SCHEDULER_FLAGS, is_loopback, url_of
 from swift_rl.environment import allow_other_hosts
 from swift_rl.errors import SwiftRLError, UsageError
@@ -89,7 +89,7 @@ async def _answer(config: Config, mail: Mail, ranks: list[BaseProcess], listener
     url = url_of(*listener.getsockname()[:2])
     given = config.other_flags | {"vllm_max_model_len": config.vllm.vllm_max_model_len}
     flags = {name: given[name] for name in (*SCHEDULER_FLAGS, "vllm_max_model_len") if given.get(name) is not None}
-    flags |= {name: "fp8" for name in FP8_FLAGS if getattr(config.vllm, name) == "fp8"}
+    flags |= dict.fromkeys(fp8_flags(vars(config.vllm)), "fp8")
     app = create_app(dispatcher, flags, config.generation.key)
     server = uvicorn.Server(
         uvicorn.Config(app, log_level="warning", timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=1)

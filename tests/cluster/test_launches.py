@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import time
 
 import pytest
@@ -53,6 +54,28 @@ def test_sigterm_while_the_main_thread_is_in_c_code(megatron, ranks):  # noqa: F
     run = megatron(faults="terminate_in_start_up", ranks=ranks).expect(143)
     assert run.console.count("Stopped by SIGTERM during start-up") == 1 and not run.saved_steps
     assert "Traceback" not in run.console and "died" not in run.console
+
+
+@pytest.mark.parametrize("evicted", [0, 1])
+def test_sigterm_to_one_node_during_start_up_is_no_crash_of_the_other(command, tmp_path, evicted):
+    (tmp_path / "slow.py").write_text(f"import os, time\nopen('{tmp_path}/' + os.environ['RANK'], 'w')\ntime.sleep(60)")
+    command[command.index("--external_plugins") + 1] = str(tmp_path / "slow.py")
+    common = meeting() | {"NNODES": 2, "NPROC_PER_NODE": 1}
+    with (tmp_path / "console").open("w") as console:
+        nodes = [warm.start(command, console.fileno(), common | {"NODE_RANK": node}) for node in range(2)]
+    deadline = time.monotonic() + 120
+    while not all((tmp_path / rank).exists() for rank in "01") and time.monotonic() < deadline:
+        time.sleep(0.1)
+    os.kill(nodes[evicted].pid, signal.SIGTERM)
+    assert [node.wait(20) for node in nodes] == [143, 143]
+    assert "SIGTERM during start-up" in (said := (tmp_path / "console").read_text()) and "Watchdog" not in said
+
+
+def test_a_port_in_use_is_named(command, tmp_path):
+    common = meeting() | {"NNODES": 2, "NODE_RANK": 0}
+    with socket.create_server(("127.0.0.1", int(common["MASTER_PORT"]))), (tmp_path / "console").open("w") as console:
+        assert warm.start(command, console.fileno(), common).wait(60) == 2
+    assert "cannot meet at MASTER_ADDR" in (said := (tmp_path / "console").read_text()) and "Traceback" not in said
 
 
 def test_sigterm_while_a_node_waits_for_the_others(command, tmp_path):

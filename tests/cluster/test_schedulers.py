@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from swift_rl.cluster import launch
+from swift_rl.cluster.schedulers import leaves_gpus_idle
 from swift_rl.errors import UsageError
 
 EXAMPLES = Path(__file__).parents[2] / "examples/cluster"
@@ -50,6 +51,11 @@ CASES = {
     "torchrun": ("RANK=11 LOCAL_RANK=3 WORLD_SIZE=16 NPROC_PER_NODE=8 PET_NNODES=2", "rank 11 on GPU 3, 16 ranks"),
     "a launcher of single ranks": (f"{MASTER} RANK=1 WORLD_SIZE=2", "rank 1 on GPU 0, 2 ranks"),
     "srun, a task for each node": (f"{MASTER} {SRUN}2 NPROC_PER_NODE=8", "node 1 of 2, 16 ranks"),
+    "srun, with a script that counts ranks": (
+        f"{MASTER} {SRUN}2 NPROC_PER_NODE=8 WORLD_SIZE=16 RANK=1",
+        "node 1 of 2, 16 ranks",
+    ),
+    "Kubeflow, elastic": (f"{MASTER} PET_NNODES=2:2 PET_NODE_RANK=1 PET_NPROC_PER_NODE=8", "node 1 of 2, 16 ranks"),
     "srun, a task for each GPU": (f"{MASTER} {SRUN}16 SLURM_PROCID=11 SLURM_LOCALID=3", "rank 11 on GPU 3, 16 ranks"),
     "srun, binding each task to its GPU": (
         f"{MASTER} {SRUN}16 SLURM_PROCID=11 SLURM_LOCALID=3 CUDA_VISIBLE_DEVICES=3",
@@ -75,6 +81,37 @@ def test_tasks_that_would_not_make_one_run(capsys):
         started(f"{MASTER} {SRUN}16 NPROC_PER_NODE=8")
     assert started(f"{SRUN}2 NPROC_PER_NODE=8") == "node 0 of 1, 8 ranks"
     assert "without MASTER_ADDR each is a run of its own" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        (f"{SRUN}2 NNODES=2 NPROC_PER_NODE=8", "MASTER_ADDR must name the first node"),
+        (f"{MASTER} PET_NNODES=1:4 PET_NPROC_PER_NODE=8", "PET_NNODES=1:4: a run cannot grow"),
+        (f"{MASTER} NNODES=2 NODE_RANK=2", "less than NNODES=2"),
+    ],
+)
+def test_nodes_that_could_never_meet(variables, cause):
+    with pytest.raises(UsageError, match=cause):
+        started(variables)
+
+
+@pytest.mark.parametrize(
+    ("variables", "is_idle"),
+    [
+        ("RANK=1 WORLD_SIZE=16", True),
+        ("RANK=1 LOCAL_RANK=0 WORLD_SIZE=2 NPROC_PER_NODE=8", True),
+        (f"{MASTER} {SRUN}2 SLURM_PROCID=1", True),
+        (f"{MASTER} {SRUN}16 SLURM_PROCID=8", False),
+        ("RANK=8 LOCAL_RANK=0 WORLD_SIZE=16", False),
+        ("RANK=0 LOCAL_RANK=0 WORLD_SIZE=2 TORCHELASTIC_RUN_ID=none", False),
+        ("", False),
+    ],
+)
+def test_idle_gpus_are_noticed(variables, is_idle):
+    with patch.dict(os.environ, dict(entry.split("=") for entry in variables.split()), clear=True):
+        launch.world_size()
+        assert leaves_gpus_idle(8) == is_idle
 
 
 def test_the_slurm_example(tmp_path):

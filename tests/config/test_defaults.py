@@ -15,6 +15,10 @@ from tests.config.commands import parse
         ("", {"output_dir": "megatron_output/tiny", "report_to": ["tensorboard"], "reward_weights": [1.0]}),
         ("--model /models/big/", {"output_dir": "megatron_output/big"}),
         ("--vllm_quantization fp8", {"rollout_importance_sampling_mode": "token_truncate"}),
+        (
+            """--vllm_engine_kwargs '{"kv_cache_dtype": "fp8_e4m3"}'""",
+            {"rollout_importance_sampling_mode": "token_truncate"},
+        ),
         ("--vllm_kv_cache_dtype fp8", {"rollout_importance_sampling_mode": "token_truncate"}),
         ("--vllm_quantization fp8 --rollout_importance_sampling_mode none", {"rollout_importance_sampling_mode": None}),
         ("--epsilon 0.1", {"epsilon_high": 0.1}),

@@ -10,6 +10,7 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from swift_rl.config import RewardConfig
+from swift_rl.dry_run.sizes import verdict
 from swift_rl.errors import SwiftRLError, UsageError
 from swift_rl.planning.footprint import GIB
 from swift_rl.planning.remedies import find_remedies
@@ -236,3 +237,10 @@ def test_vllm_still_words_its_memory_errors_as_we_expect():
 def test_memory_flags_that_only_cost_time_are_named(models, name, flags, needless):
     note = benchmark(models, name, flags).needless_savings
     assert needless in note if needless else note is None
+
+
+def test_a_fit_within_the_estimate_s_error_says_so(models):
+    verdicts = [verdict(forecast(models["7B"], ranks=8, gigabytes=size)) for size in range(70, 90)]
+    kinds = ["tight" if "error" in heading else heading.partition(":")[0] for heading, _ in verdicts]
+    assert list(dict.fromkeys(kinds)) == ["It does not fit", "tight", "It fits"] and kinds.count("tight") <= 2
+    assert "leaves more room" in verdicts[kinds.index("tight")][1][0]

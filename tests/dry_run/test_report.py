@@ -85,16 +85,17 @@ def test_lengths_and_lost_rows(report):
     assert "10 (25.0%) cut, none dropped" in report(f"--max_length {limit}")
 
 
-def test_without_a_limit_the_context_is_sized_by_the_longest_row(report, folder):
-    """It is far behind the prompts that are measured, and each of its bytes is a token."""
-    shutil.copytree(folder / "model", folder / "roomy")
+@pytest.mark.parametrize(("row", "tokens"), [("b" * 3000, 3000), ("<|endoftext|>" * 9000, 9000)], ids=["short", "long"])
+def test_without_a_limit_the_context_is_sized_by_the_longest_row(report, folder, row, tokens):
+    """It is far behind the prompts that are measured."""
+    shutil.copytree(folder / "model", folder / "roomy", dirs_exist_ok=True)
     settings = json.loads((path := folder / "roomy/config.json").read_text())
     path.write_text(json.dumps(settings | {"max_position_embeddings": 262144}))
-    rows = [{"query": text} for text in ["a"] * 200 + ["b" * 3000]]
+    rows = [{"query": text} for text in ["a"] * 200 + [row]]
     (folder / "uneven.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     text = report("--model roomy --dataset uneven.jsonl --dataset_shuffle false --max_completion_length 100")
     context = int(re.search(r"Context ([\d,]+) tokens", text)[1].replace(",", ""))
-    assert 3100 + TEMPLATE_TOKENS <= context < 8000
+    assert tokens + 100 + TEMPLATE_TOKENS <= context < tokens + 5000
 
 
 def test_a_node_s_host_memory_decides_too(report, monkeypatch):

@@ -15,7 +15,7 @@ PUBLISHED_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?"
     r"|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-PIECES = ["a", "Be", "XY", "'s", "'T", " ", "  ", "\n", "\r\n", "/", "}", "12", "世界", "〇", "の", "e\u0301", "🙂"]
+PIECES = ["a", "Be", "XY", "'s", "'T", " ", "  ", "\n", "\r\n", "/", "}", "12", "世界", "\u3007", "の", "e\u0301", "🙂"]
 SPECIAL = {0: "[BOS]", 1: "[EOS]", 2: "<|im_end|>", 3: "<|im_user|>", 4: "<|im_assistant|>", 9: "[PAD]", 10: "[UNK]"}
 WORDS = 400
 VOCAB_SIZE = 416

@@ -93,6 +93,13 @@ def test_a_trainer_corrects_for_any_server_that_samples_in_fp8(monkeypatch):
     assert config.vllm.uses_fp8 and config.grpo.rollout_importance_sampling_mode == "token_truncate"
 
 
+def test_a_trainer_s_own_fp8_flags_loosen_no_guard(monkeypatch):
+    monkeypatch.setattr(calls.Calls, "call", lambda *_: Info(protocol=1, flags={}, engines=None, silence=0))
+    flags = f"{SERVER} --vllm_quantization fp8 --vllm_kv_cache_dtype fp8"
+    words, notices = adoption.flags_of_servers([*MINIMAL, *shlex.split(flags)])
+    assert not parse(" ".join([flags, *words])).vllm.uses_fp8 and len(notices) == 2
+
+
 def test_a_server_that_never_starts_is_named(capsys):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

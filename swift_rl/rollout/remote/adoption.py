@@ -37,10 +37,13 @@ def flags_of_servers(argv: Sequence[str]) -> tuple[list[str], list[str]]:
     words, notices = ["--vllm_max_model_len", str(min(contexts))] if contexts else [], []
     if contexts and (given.get("vllm_max_model_len") or 0) > min(contexts):
         notices.append(f"--vllm_max_model_len: a server has only {min(contexts)} tokens of context, so that is used")
-    for name in FP8_FLAGS:
-        if any(name in flags for flags in offers) and given.get(name) != "fp8":
+    for name, off in zip(FP8_FLAGS, ("none", "auto"), strict=True):
+        if (is_offered := any(name in flags for flags in offers)) and given.get(name) != "fp8":
             words.append(f"--{name}=fp8")
             notices.append(f"--{name} fp8: a server's, which the loss and the comparison with the trainer allow for")
+        elif given.get(name) == "fp8" and not is_offered:
+            words.append(f"--{name}={off}")
+            notices.append(f"--{name}: not used: give it to `swift rollout`")
     for name in SCHEDULER_FLAGS:
         if len(values := {flags[name] for flags in offers if name in flags}) > 1:
             raise UsageError(f"The servers differ in --{name}: {' and '.join(sorted(map(str, values)))}")

@@ -34,6 +34,9 @@ from swift_rl.rollout.vllm.weights import Weights
 
 logger = logging.getLogger(__name__)
 
+_HOTTEST = 2.0
+"""The highest temperature that passes vLLM's checks. Its sampler takes any."""
+
 
 class Output(NamedTuple):
     """What a step adds to one request."""
@@ -141,11 +144,12 @@ class VllmCore:
         scoring: Scoring | None = None,
     ) -> Any:
         """A checked request for `submit`, which can take it many times. Raises ValueError for one that is wrong."""
+        temperature = sampling.temperature / self.tempering.temperature
         try:
             with media.translated_errors():
                 params = SamplingParams(
                     max_tokens=sampling.max_completion_length,
-                    temperature=sampling.temperature / self.tempering.temperature,
+                    temperature=min(temperature, _HOTTEST),
                     top_k=max(sampling.top_k, 0),
                     top_p=sampling.top_p,
                     repetition_penalty=sampling.repetition_penalty,
@@ -164,6 +168,7 @@ class VllmCore:
                 request = self._engine.input_processor.process_inputs("prepared", rendered, params, self._tasks)
         except VLLMClientError as error:
             raise ValueError(str(error)) from error
+        request.sampling_params.temperature = max(request.sampling_params.temperature, temperature)
         if expanded_ids is not None and request.prompt_token_ids != expanded_ids.tolist():
             raise ValueError(
                 f"its media expand to other tokens ({len(request.prompt_token_ids)}) than the trainer's "

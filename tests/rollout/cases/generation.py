@@ -187,6 +187,19 @@ def test_the_policy_s_logprobs_leave_out_top_k_top_p_and_penalties_which_still_a
     np.testing.assert_allclose(own.score(prompts)[-1], reference(model, prompts[-1][:1], prompts[-1][1:]), atol=1e-4)
 
 
+def test_sampling_far_hotter_than_the_policy(engine, folder):
+    requests = [Request(prompt, seed=seed) for seed, prompt in enumerate(random_prompts(range(1, 17)))]
+    sampled = {
+        (own, temperature): tokens_of(
+            own.generate(requests, SamplingConfig(max_completion_length=8, temperature=temperature))
+        )
+        for own in (engine, build(folder, policy_temperature=0.4))
+        for temperature in (0.8, 1.0, 2.0, 2.5)
+    }
+    plain, tempered = list(sampled.values())[:4], list(sampled.values())[4:]
+    assert tempered == plain and plain[0] != plain[1] and plain[2] != plain[3]
+
+
 def test_a_seeded_request_gets_the_same_in_any_batch(engine):
     """Its prefill is cut into other chunks there."""
     requests = [Request(prompt, seed=seed) for seed, prompt in enumerate(random_prompts([150, 40, 200, 3]))]
