@@ -7,7 +7,6 @@ from pathlib import Path
 
 from swift_rl.config.backends import backend_problems, zero_stage
 from swift_rl.config.findings import refuse
-from swift_rl.config.objective import LOSS_TYPES
 from swift_rl.config.reward_models import is_endpoint
 from swift_rl.config.sections import Config
 from swift_rl.config.server import KEY_VARIABLE, is_loopback
@@ -70,8 +69,6 @@ def evaluation_problems(config: Config, world_size: int) -> Iterator[str]:
 
 def _objective_problems(config: Config) -> Iterator[str]:
     kind, loss, teacher = config.objective, config.grpo, config.teacher
-    if loss.loss_type not in (known := LOSS_TYPES.get(kind, (loss.loss_type,))):
-        yield f"--loss_type {loss.loss_type} is not one of {kind}'s: {', '.join(known)}"
     if config.conversation.loss_scale == "all" and kind != "sft":
         yield "--loss_scale all is for sft alone"
     if config.template.truncation_strategy == "right" and config.rolls_out:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -14,6 +15,7 @@ from swift_rl.config.conversations import add_gym_reward, conversation_remarks, 
 from swift_rl.config.documents import read_file
 from swift_rl.config.evaluation import EvalCommandConfig
 from swift_rl.config.findings import Findings
+from swift_rl.config.objective import LOSS_TYPES
 from swift_rl.config.options import Section, flag_names, set_aside
 from swift_rl.config.other_flags import OTHER_FLAGS, Treatment
 from swift_rl.config.rollout import fp8_flags
@@ -36,6 +38,7 @@ _MS_SWIFT_DEFAULTS: dict[str, dict[str, Any]] = {
 """ms-swift 4.6 ties these to the estimator. Ours are the same for all, as they were in its 3.x."""
 
 # Why a section may set aside a value that the user gave.
+_OTHER_OBJECTIVES = {"orpo": "dpo", "cpo": "dpo", "simpo": "dpo", "ppo": "grpo"}
 _OVERRULED = {
     "tuner_type": "an adapter is trained, because --adapters is given",
     "split_dataset_ratio": "no rows are held out, because --val_dataset is given",
@@ -139,9 +142,12 @@ def _build_config(arguments: Arguments, command: Command = "train") -> Config:
     findings, values = arguments.findings, _settle_command(arguments, command)
     findings.problems += _other_flag_lines(arguments, "refused")
     passed_on = {name: values.pop(name) for name in SCHEDULER_FLAGS if name in values and command == "serve"}
+    kind = values.get("rlhf_type")
     for name in list(values):
         with findings.reading():
-            values[name] = _checked(name, values.pop(name), findings)
+            values[name] = _checked(name, values.pop(name), kind, findings)
+    if "rlhf_type" in findings.unsettled:  # Only the stand-in needs rewards.
+        findings.unsettled.add("reward_funcs")
 
     _expand_paths(values)
     # In 3.x, loading a checkpoint continued its run.
@@ -177,9 +183,13 @@ def _build_config(arguments: Arguments, command: Command = "train") -> Config:
     )
 
 
-def _checked(name: str, value: Any, findings: Findings) -> Any:
+def _checked(name: str, value: Any, kind: str | None, findings: Findings) -> Any:
     if (name, value) == ("loss_type", "gspo"):
         raise UsageError("--loss_type gspo: GSPO is --loss_type grpo with --importance_sampling_level sequence")
+    if name == "loss_type" and kind in LOSS_TYPES:
+        replace(OPTIONS[name], choices=LOSS_TYPES[kind]).check(value)
+    if name == "rlhf_type" and value in _OTHER_OBJECTIVES:
+        raise UsageError(f"--rlhf_type {value} is not supported; the nearest is {_OTHER_OBJECTIVES[value]}")
     (OPTIONS.get(name) or TRANSLATED[name]).check(value)
     if name in ("system", "response_prefix"):
         return (

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 
 def describe_model(config: Config, model_dir: Path, resumed: Path | None = None) -> Model:
     """An `Architecture` is trained by Megatron-Core, and a `CausalModel` by transformers."""
+    if config.objective != "rm":
+        refuse_classifier(model_dir)
     model, engine = _choose_backend(config, model_dir, resumed), config.vllm.vllm_engine_kwargs
     if config.objective == "rm":
         model = _as_reward_model(model)
@@ -30,6 +32,15 @@ def describe_model(config: Config, model_dir: Path, resumed: Path | None = None)
     if model.context_length > getattr(model.config, "max_position_embeddings", model.context_length):
         os.environ["VLLM_ALLOW_LONG_MAX_MODEL_LEN"] = "1"  # vLLM's YaRN tables go this far, but its check does not.
     return model
+
+
+def refuse_classifier(model_dir: Path) -> None:
+    """With tied embeddings it would load, and pass for a language model."""
+    for name in read_json(model_dir / "config.json").get("architectures") or ():
+        if str(name).endswith("ForSequenceClassification"):
+            raise UsageError(
+                f"{model_dir} is a {name}, which scores text and cannot write it; give it as --reward_model"
+            )
 
 
 def _as_reward_model(model: Model) -> Model:

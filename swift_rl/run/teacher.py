@@ -15,7 +15,7 @@ from swift_rl.errors import UsageError
 from swift_rl.models import Architecture, Model
 from swift_rl.models.lora_start import LoraStart
 from swift_rl.run.inputs import Inputs
-from swift_rl.run.selection import describe_model
+from swift_rl.run.selection import describe_model, refuse_classifier
 
 logger = logging.getLogger(__name__)
 
@@ -44,6 +44,7 @@ def own_weights(config: Config, lora: LoraStart | None) -> OwnWeights | None:
 def describe_teacher(config: Config, inputs: Inputs, student: Model, folder: Path) -> TeacherFiles:
     backend = "megatron" if isinstance(student, Architecture) else "transformers"
     flags = replace(config.trainer, train_backend=backend)  # type: ignore[arg-type]
+    refuse_classifier(folder)
     try:
         teacher = describe_model(replace(config, trainer=flags), folder)
         if isinstance(teacher, Architecture):

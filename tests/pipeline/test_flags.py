@@ -32,9 +32,10 @@ def test_defaults(flags, beta, scale, has_reference, rolls_out):
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--loss_type dapo", "not one of dpo's"),
-        ("--loss_type bco_pair", "--loss_type takes one of"),
-        ("--rlhf_type grpo --reward_funcs format --loss_type ipo", "not one of grpo's"),
+        ("--loss_type dapo", "takes one of sigmoid, hinge, ipo, not 'dapo'"),
+        ("--loss_type bco_pair", "takes one of sigmoid, hinge, ipo, not"),
+        ("--rlhf_type orpo", "^--rlhf_type orpo is not supported; the nearest is dpo$"),
+        ("--rlhf_type grpo --reward_funcs format --loss_type ipo", "fipo, real, not 'ipo'"),
         ("--loss_type ipo --label_smoothing 0.1", "needs --loss_type sigmoid"),
         ("--loss_scale all", "for sft alone"),
         ("--rlhf_type kto --global_batch_size 1", "at least 2"),

@@ -200,3 +200,10 @@ def test_a_missing_expert_is_refused(tmp_path):
     save_file(tensors, file, {"format": "pt"})
     with pytest.raises(UsageError, match="cannot load"):
         PaddedModel(load_causal_model(tmp_path), tmp_path, torch.float32, 1.0, ())
+
+
+def test_a_reward_model_is_no_language_model(tmp_path):
+    settings = {"model_type": "llama", "architectures": ["LlamaForSequenceClassification"]}
+    with pytest.raises(UsageError, match="scores text and cannot write it"):
+        described(tmp_path, settings)
+    assert described(tmp_path, settings, rlhf_type="rm").is_reward_model
