@@ -149,13 +149,15 @@ def _check_same_job(config: Config, resumed: Checkpoint | None, store: Any, rank
     facts["The ZeRO stage"] = zero_stage(config) or None
     _check_same(facts, "job", store, rank)
     step = {"The step to start from": resumed.manifest["step"] if resumed else 0}
-    _check_same(step, "step", store, rank, "without a shared file system, copy the checkpoint to every node")
+    _check_same(step, "step", store, rank, ". Without a shared file system, copy the checkpoint to every node")
 
 
-def _check_same(facts: dict[str, Any], key: str, store: Any, rank: int, advice: str = "they must agree") -> None:
+def _check_same(facts: dict[str, Any], key: str, store: Any, rank: int, advice: str = "") -> None:
     own = {name: json.dumps(value, sort_keys=True) for name, value in facts.items()}
     if rank == 0:
         store.set(key, json.dumps(own))
     for name, value in json.loads(store.get(key)).items():
         if own.get(name) != value:
-            raise UsageError(f"{name} is {own.get(name)} on rank {rank}, but {value} on rank 0; {advice}")
+            raise UsageError(
+                f"{name} is {own.get(name)} on rank {rank}, but {value} on rank 0; they must agree{advice}"
+            )

@@ -70,6 +70,7 @@ def checkpointer_of(ranks, folder, **flags):
         run_folder.keep()
     watchdog = SimpleNamespace(phase=lambda *_, **__: nullcontext(), beat=lambda: None)
     backend = SimpleNamespace(optimizer=Optimizer(ranks), lora=None, export_weights=WEIGHTS.items)
+    backend.optimizer_memory = SimpleNamespace(reload=lambda: None)
     unused = {"unused": torch.ones(2)} if ranks.is_main else {}
     config = steps.make_config(model="model", **flags)
     return Checkpointer(config, ranks, watchdog, backend, folder, run_folder, {}, None, {"config.json": b"{}"}, unused)

@@ -1,15 +1,17 @@
 """What each patch of vLLM relies on. A GPU's classes cannot be built here, so their source is read."""
 
+import ast
 import gc
 import inspect
 import re
 import weakref
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 from vllm import SamplingParams
-from vllm.device_allocator.cumem import CuMemAllocator
 from vllm.distributed.aux_output_connector import worker as routes_worker
 from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 from vllm.distributed.device_communicators.pynccl_wrapper import ncclUniqueId
@@ -107,8 +109,9 @@ def test_our_draw_relies_on_the_last_stage_of_vllms_sampler():
 
 @pytest.mark.parametrize(("free", "emptied"), [(39, 3), (41, 1)])
 def test_the_trainers_cache_is_kept_only_while_the_engine_has_room(free, emptied, monkeypatch):
-    for step in (CuMemAllocator.sleep, CuMemAllocator.wake_up):
-        assert "torch.accelerator.empty_cache()" in inspect.getsource(step)
+    module = ast.parse(Path(find_spec("vllm.device_allocator.cumem").origin).read_text())  # An import needs a driver.
+    methods = {node.name: ast.unparse(node) for node in ast.walk(module) if isinstance(node, ast.FunctionDef)}
+    assert all("torch.accelerator.empty_cache()" in methods[step] for step in ("sleep", "wake_up"))
     readings, seen = iter([20, 50, free, 11, 41]), []  # The engine takes 30 of 100.
     monkeypatch.setattr(allocator, "_free_and_total", lambda: (next(readings), 100))
     monkeypatch.setattr(torch.accelerator, "empty_cache", lambda: seen.append(None))
