@@ -111,11 +111,11 @@ class Checkpointer:
             logger.warning("%s, or a part of it, has vanished; saving step %d instead", save.folder, progress.step)
             self.save(progress)
 
-    def restore_point(self, progress: Progress, step: float) -> Path | None:
-        """The newest checkpoint up to `step` that the run can go back to."""
+    def newest(self, progress: Progress, among: list[int], up_to: float) -> Path | None:
+        """Of the whole checkpoints of those steps."""
         with self._saving():
             self._commit(progress, keep_others=True)
-        return self.world.from_main(partial(self._restore_point, progress, step))
+        return self.world.from_main(partial(self._newest, among, up_to))
 
     def restore(self, folder: Path, progress: Progress) -> Checkpoint:
         """Loads the weights and the optimizer, and moves the later checkpoints out of the way."""
@@ -128,10 +128,8 @@ class Checkpointer:
             self.world.from_main(partial(set_aside, folder, later, f"rollback-{progress.rollbacks + 1}"))
         return checkpoint
 
-    def _restore_point(self, progress: Progress, step: float) -> Path | None:
-        folders = (
-            self.run_folder.path / f"checkpoint-{own}" for own in reversed(progress.restore_points) if own <= step
-        )
+    def _newest(self, among: list[int], up_to: float) -> Path | None:
+        folders = (self.run_folder.path / f"checkpoint-{step}" for step in reversed(among) if step <= up_to)
         return next(filter(is_whole, folders), None)
 
     def _saving(self) -> AbstractContextManager[None]:
@@ -176,6 +174,7 @@ class Checkpointer:
         flags, optimizer, lora = self.config.checkpoint, self.backend.optimizer, self.backend.lora
         state = state_folder_name(progress.step)
         weights = "." if flags.save_safetensors else f"{state}/weights"
+        progress.saved_steps = [*(step for step in progress.saved_steps if step < progress.step), progress.step]
         earlier = [step for step in progress.restore_points if step < progress.step]
         progress.restore_points = earlier + [progress.step] * bool(flags.rollbacks)
         apart = self.run_folder.path if self._is_apart else None
@@ -217,7 +216,7 @@ class Checkpointer:
     def _prune(self, progress: Progress, newest: Path) -> None:
         if limit := self.config.checkpoint.save_total_limit:
             in_use = (progress.best_checkpoint, progress.reference_model, self.model_dir, *self.config.lora.adapters)
-            sound = self._restore_point(progress, self.sound_step) if self.config.checkpoint.rollbacks else None
+            sound = self._newest(progress.restore_points, self.sound_step) if self.config.checkpoint.rollbacks else None
             prune(newest.parent, step_of(newest), limit, [Path(path) for path in (*in_use, sound) if path])
 
     def _write_small_files(self, folder: Path, progress: Progress) -> list[Path]:

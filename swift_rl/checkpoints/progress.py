@@ -33,8 +33,10 @@ class Progress:
     best_checkpoint: str | None = None
     vitals: dict[str, Any] = field(default_factory=dict)
     """The recent curves, against which a blow-up shows."""
+    saved_steps: list[int] = field(default_factory=list)
+    """Other checkpoints in the folder may be another run's."""
     restore_points: list[int] = field(default_factory=list)
-    """The steps that were saved under --rollbacks. Other checkpoints in the folder may be another run's."""
+    """The steps that were saved under --rollbacks."""
     rollbacks: int = 0
     skips: list[dict[str, Any]] = field(default_factory=list)
     """After which steps the data jumps over the batches at fault, and to which place."""

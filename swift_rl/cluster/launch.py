@@ -113,9 +113,9 @@ def _report(failures: dict[int, Any], will: list[str]) -> int:
     """A rank that a signal ended had no chance to say so itself."""
     for rank, failure in failures.items():
         if failure.exitcode < 0 and failure.exitcode != -signal.SIGTERM:
-            hint = ", from the watchdog above or else for lack of memory" if failure.exitcode == -signal.SIGKILL else ""
+            hint = ", for lack of memory unless the watchdog ended it" if failure.exitcode == -signal.SIGKILL else ""
             print(f"error: {(cause := f'rank {rank} was ended by {failure.signal_name()}{hint}')}", file=sys.stderr)
-            execute_will(will, cause.replace(" above", ""))
+            execute_will(will, cause)
     if all(failure.exitcode == -signal.SIGTERM for failure in failures.values()):  # Before they had a handler.
         _stop_before_ranks()
     # torchrun sends SIGTERM to the ranks that outlive a failure. A scheduler must not take that for its own.

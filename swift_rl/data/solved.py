@@ -25,6 +25,10 @@ class SolvedSkippingStream(PromptStream):
     def note(self, rows: NDArray[np.int64], were_alike: NDArray[np.bool_]) -> None:
         self._streaks[rows] = np.minimum(self._streaks[rows] + 1, _LONGEST_STREAK) * were_alike
 
+    def chances(self, rows: NDArray[np.int64]) -> NDArray[np.float64]:
+        """Of being drawn in an epoch."""
+        return 0.5 ** self._streaks[rows].astype(float)
+
     def state_dict(self) -> dict[str, Any]:
         streaks = base64.b64encode(zlib.compress(self._streaks.tobytes(), 1)).decode()
         return super().state_dict() | {"streaks": streaks, "skipped": self.skipped}
@@ -40,6 +44,6 @@ class SolvedSkippingStream(PromptStream):
         self._luck = np.random.default_rng([self._seed or 0, epoch, 2]).random(len(self))
 
     def _wanted(self, indices: NDArray[np.int64]) -> NDArray[np.int64]:
-        wanted = indices[self._luck[indices] < 0.5 ** self._streaks[indices].astype(float)]
+        wanted = indices[self._luck[indices] < self.chances(indices)]
         self.skipped += len(indices) - len(wanted)
         return wanted

@@ -149,7 +149,7 @@ class PromptStream:
             self.counts[kind] += count
             if count and kind not in self._announced:
                 self._announced.add(kind)
-                logger.warning("%s, and counted as %s", ranks.first(next(iter(notes[kind]), None)), kind)
+                logger.warning("%s (counted as %s)", ranks.first(next(iter(notes[kind]), None)), kind)
         return Share.in_rank_order(prompts, ranks)
 
     def _usable(self, indices: list[int], notes: dict[str, list[str]]) -> list[Prompt]:

@@ -1,7 +1,4 @@
-"""Records a failure for which the run's reporter is not there: it has yet to start, or its process is gone.
-
-`python -m swift_rl.reporting.ending RUN CAUSE` is how a sentry or a launcher does so.
-"""
+"""Records a failure for which the run's reporter is not there: it has yet to start, or its process is gone."""
 
 import json
 import os
@@ -38,11 +35,11 @@ def record_failure(run_dir: Path, cause: str, from_outside: bool) -> None:
 
 
 def command_for(run_dir: Path) -> list[str]:
-    """It takes the cause as a further argument."""
-    return [sys.executable, "-P", "-m", "swift_rl.reporting.ending", str(run_dir)]
+    """For a sentry or a launcher. It takes the cause as a further argument."""
+    return [sys.executable, "-P", "-c", f"from {__name__} import main; main()", str(run_dir)]
 
 
-if __name__ == "__main__":
+def main() -> None:
     try:
         record_failure(Path(sys.argv[1]), sys.argv[2], from_outside=True)
     except OSError as error:

@@ -13,6 +13,7 @@ import numpy as np
 
 from swift_rl.config import Config
 from swift_rl.config.secrets import hide
+from swift_rl.errors import SwiftRLError
 from swift_rl.records import Sample
 from swift_rl.reporting.dashboards import TensorBoard, Wandb
 from swift_rl.reporting.ending import append_failure
@@ -182,7 +183,8 @@ def _attempt(name: str, action: Callable[..., object], *args: object) -> bool:
 
 
 def _describe(error: BaseException) -> str:
-    return " ".join([f"{type(error).__name__}:", *hide(str(error)).split()]).rstrip(":")
+    kind = [] if type(error) is SwiftRLError else [f"{type(error).__name__}:"]
+    return " ".join([*kind, *hide(str(error)).split()]).rstrip(":")
 
 
 def _combine(name: str, values: list[float]) -> float:

@@ -58,6 +58,6 @@ class Attribution:
 
 def _describe(sample: Sample) -> str:
     completion = sample.completion
-    facts = [f"{len(completion.token_ids)} tokens", *[completion.finish_reason] * completion.truncated]
+    facts = [f"length {len(completion.token_ids)}", *[f"cut by {completion.finish_reason}"] * completion.truncated]
     facts += [f"advantage {sample.advantage:+.2g}"] * bool(sample.advantage)
     return f"{sample.prompt.id} ({', '.join(facts)}"

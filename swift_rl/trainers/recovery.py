@@ -44,7 +44,9 @@ class Recovery:
 
     def begin(self) -> None:
         """The first step needs a checkpoint to go back to as well."""
-        if self.is_on and not self.checkpointer.restore_point(self.progress, self.progress.step):
+        if self.is_on and not self._restore_point(self.progress.step):
+            self._vitals.forget_alarms()  # The run cannot go back to before them.
+            self.progress.vitals = self._vitals.state()
             self.progress.prompts = self.source.position()
             self.checkpointer.save(self.progress, keep_others=True, again=True)
 
@@ -79,19 +81,27 @@ class Recovery:
         diagnosis, limit = self._diagnose(step, signs), self.config.checkpoint.rollbacks
         if not (limit or is_fatal):
             return self._announce(step, f"{diagnosis} Training goes on; --rollbacks N would go back instead.")
-        if not limit:
-            raise SwiftRLError(f"{diagnosis} Resume from the last checkpoint with a lower --lr, or with --rollbacks N")
-        sound = max(min(sign.sound_step for sign in signs), 0)
-        if not (folder := self.checkpointer.restore_point(self.progress, sound)):
-            raise SwiftRLError(f"{diagnosis} No checkpoint of step {sound} or before is left to go back to")
-        if self.progress.rollbacks >= limit:
-            raise SwiftRLError(
-                f"{diagnosis} That is once more than --rollbacks {limit}. The last healthy checkpoint is {folder}"
-            )
+        sound, progress = max(min(sign.sound_step for sign in signs), 0), self.progress
+        if not (folder := self._restore_point(sound) if limit else None) or progress.rollbacks >= limit:
+            if self.reporter:
+                self.reporter.alarm(step, diagnosis)
+            raise SwiftRLError(f"{diagnosis} {self._way_on(sound, folder)}")
         skipped = f"step {step}" if sound + 1 == step else f"steps {sound + 1} to {step}"
-        count = f"Rollback {self.progress.rollbacks + 1} of {limit}"
-        self._announce(step, f"{diagnosis} {count}: back to {folder.name}, and on without the data of {skipped}.")
+        count = f"Rollback {progress.rollbacks + 1} of {limit}"
+        self._announce(step, f"{diagnosis} {count}: restoring {folder.name}, and skipping the data of {skipped}.")
         return self._go_back(folder, sound)
+
+    def _restore_point(self, step: int) -> Path | None:
+        return self.checkpointer.newest(self.progress, self.progress.restore_points, step)
+
+    def _way_on(self, sound_step: int, restore_point: Path | None) -> str:
+        limit = self.config.checkpoint.rollbacks
+        if restore_point:
+            return f"--rollbacks {limit} is used up. The last healthy checkpoint is {restore_point}"
+        remedy = "a lower --lr" if limit else "a lower --lr, or with --rollbacks N"
+        if folder := self.checkpointer.newest(self.progress, self.progress.saved_steps, sound_step):
+            return f"Resume with {remedy}, from the last healthy checkpoint: --resume_from_checkpoint {folder}"
+        return f"There is no checkpoint from before that. Start again with {remedy}"
 
     def _before_loops(self, step: int) -> int:
         return max(step - 1 - self.progress.looping_streak * self.config.batch.steps_per_generation, 0)
@@ -103,8 +113,10 @@ class Recovery:
         suspects = [each for each in self._suspects if each[1] > since]
         if suspect := max([each for each in suspects if each[1] <= first.step] or suspects, default=None):
             sentences.append(_blame(*suspect[1:]))
-        elif self.policy.attribution and self._last_step:
+        elif self.policy.attribution and any(sign.step == self._last_step for sign in signs):
             sentences.append(_blame(self._last_step, self.policy.attribution.carriers()))
+        elif self._last_step:
+            sentences.append("No step's gradient stood out, so look at the reward and the data first.")
         unchecked = "The engine was not compared with the trainer." * self.config.rolls_out
         return " ".join(filter(None, [*sentences, self._vitals.drift(since) or unchecked]))
 

@@ -44,12 +44,14 @@ class Rollouts:
 
     def draw(self, progress: Progress) -> tuple[Share[Sample], dict[str, float]]:
         """The samples of the next `steps_per_generation` steps."""
-        samples = first = self._noted(self.roll_out(progress.step, 0))
-        metrics: dict[str, float] = {}
+        samples = first = self.roll_out(progress.step, 0)
+        metrics = self._reweighted_reward(first)
+        self._noted(first)
         if self.config.grpo.dynamic_sample:
-            samples, metrics = self._dynamic_sampler.refill(
+            samples, refills = self._dynamic_sampler.refill(
                 first, lambda draw: self._noted(self.roll_out(progress.step, draw))
             )
+            metrics |= refills
         health, reason_to_stop = self._health.observe(first, progress)
         if reason_to_stop:
             self._report(progress.step + 1, first)
@@ -93,15 +95,30 @@ class Rollouts:
         self._report_evaluation(step, samples := self._sample_validation(step))
         return samples
 
+    def _reweighted_reward(self, samples: Share[Sample]) -> dict[str, float]:
+        """What the mean would be if no prompt were skipped. The plain one falls as solved prompts become rare."""
+        if not isinstance(self.prompts, SolvedSkippingStream):
+            return {}
+        totals, rows = self._totals_and_rows(samples)
+        if not (is_scored := ~np.isnan(totals)).any():
+            return {}
+        weights = 1 / self.prompts.chances(rows[is_scored])
+        return {"reward_reweighted": float(np.average(totals[is_scored], weights=weights))}
+
+    def _totals_and_rows(self, samples: Share[Sample]) -> tuple[np.ndarray, np.ndarray]:
+        weights = self.sampler.scorer.weights
+        (rows,) = samples.join([sample.prompt.row or 0 for sample in samples])
+        totals = Outcomes.of(samples, len(weights)).totals(weights, self.config.reward.repetition_reward)
+        return totals, rows.astype(np.int64)
+
     def _noted(self, samples: Share[Sample]) -> Share[Sample]:
         """Tells the stream which groups scored alike. One that no reward scored says nothing of its prompt."""
         if isinstance(self.prompts, SolvedSkippingStream):
             weights, size = self.sampler.scorer.weights, self.config.batch.num_generations
-            totals = Outcomes.of(samples, len(weights)).totals(weights, self.config.reward.repetition_reward)
+            totals, rows = self._totals_and_rows(samples)
             is_scored = (~np.isnan(totals)).reshape(-1, size).sum(axis=1) > 1
             differ = np.array(informative_groups(samples, size, weights, self.config.reward.repetition_reward))
-            (rows,) = samples.join([sample.prompt.row or 0 for sample in samples])
-            self.prompts.note(rows[::size][is_scored].astype(np.int64), ~differ[is_scored])
+            self.prompts.note(rows[::size][is_scored], ~differ[is_scored])
         return samples
 
     def _sample_validation(self, step: int) -> Share[Sample]:

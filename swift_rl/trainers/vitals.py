@@ -15,6 +15,8 @@ _POINTS_IN_A_ROW = 4
 _PEAK_POINTS = 16
 _FAR = 5
 """The factor by which entropy or length is then off."""
+_LEAST_FALL = 0.02
+"""Of the reward. Near a level of 0, any dip would be more than half of it."""
 _CURVES = {"reward": "reward", "entropy": "entropy", "length": "completions/mean_length"}
 
 
@@ -88,6 +90,8 @@ class Vitals:
 
     def observe(self, step: int, metrics: Mapping[str, float]) -> list[Sign]:
         """Nothing, or if this step raises an alarm, every recent sign in the order in which they began."""
+        if "reward_reweighted" in metrics:
+            metrics = {**metrics, "reward": metrics["reward_reweighted"]}
         if (gap := metrics.get("guard/logprob_gap")) is not None:
             self._curves["gap"].add(step, float(gap))
         for name, metric in _CURVES.items():
@@ -111,6 +115,9 @@ class Vitals:
                 self._curves[name] = Curve()
                 del self._unusual[name]
         return found
+
+    def forget_alarms(self) -> None:
+        self._past = []
 
     def drift(self, since: int) -> str:
         """Whether the engine and the trainer agreed in the rollouts that led to a sign."""
@@ -152,7 +159,7 @@ class Vitals:
             noise = float(np.diff(curve.earlier).std() / math.sqrt(2))
             level = curve.rise_to(float(np.mean(curve.earlier[-_PEAK_POINTS:])))
             curve.judge(curve.values[-1] >= level - max(1.5 * noise, 0.1 * abs(level)))
-            far = [value < level - max(3 * noise, 0.5 * abs(level)) for value in curve.latest]
+            far = [value < level - max(3 * noise, 0.5 * abs(level), _LEAST_FALL) for value in curve.latest]
         else:
             level, reward = float(np.median(curve.earlier[-_PEAK_POINTS:])), self._curves["reward"]
             # A policy that has learnt its task may well be sure of itself, and brief.
@@ -166,6 +173,6 @@ class Vitals:
         if not (far[-1] and curve.first_unusual):
             return None
         verb = "collapses" if curve.values[-1] < level else "soars"
-        text = f"the {name} {verb} from {level:.3g} to {curve.values[-1]:.3g}"
+        text = f"the {name} {verb} (from {level:.3g} to {curve.values[-1]:.3g} now), starting"
         has_lasted = all(far) and curve.first_unusual <= curve.steps[-_POINTS_IN_A_ROW]
         return Sign(curve.first_unusual, curve.last_usual - 1, text, has_lasted)

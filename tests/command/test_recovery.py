@@ -20,7 +20,16 @@ def test_a_nan_ends_the_run_with_a_diagnosis_that_the_report_shows(megatron):
     assert "the gradient's norm is nan at step 2" in error and "had not drifted apart" in error
     page = report_of(run.folder)
     assert page["events"]["guard/not_finite"]["first"] == 2 and "norm is nan" in page["summary"]["error"]
-    assert run.saved_steps == []
+    assert run.saved_steps == [] and "no checkpoint from before that" in error
+    assert run.lines("alarms.jsonl")[0]["alarm"] in error
+
+
+def test_the_advice_after_a_nan_works(megatron):
+    flags = {"train_iters": 5, "save_steps": 2}
+    failed = megatron(faults="nan_gradient:4", **flags).expect(1)
+    assert failed.errors[0].endswith(f"--resume_from_checkpoint {failed.checkpoint(2)}")
+    flags |= {"resume_from_checkpoint": failed.checkpoint(2), "rollbacks": 1}
+    assert "restoring checkpoint-2" in megatron(failed.output_dir, faults="nan_once:4", **flags).expect(0).console
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -29,7 +38,7 @@ def test_a_rollback_is_the_run_without_the_batch_at_fault(megatron, ranks):
     flags |= {"rollbacks": 1, "async_save": ranks == 2, "save_total_limit": 1}
     run = megatron(faults="nan_once:4", **flags).expect(0)
     (alarm,) = run.lines("alarms.jsonl")
-    assert alarm["alarm"] in run.console and "back to checkpoint-2, and on without the data of step 4" in run.console
+    assert alarm["alarm"] in run.console and "restoring checkpoint-2, and skipping the data of step 4" in run.console
     assert report_of(run.folder)["alarms"] == [alarm["alarm"]]
     assert run.column("step") == [1, 2, 3, 4, 5, 6] and all(run.column("grad_norm"))
     abandoned = [line for line in run.lines("logging.jsonl.superseded") if "loss" in line]
@@ -55,12 +64,12 @@ def test_the_count_of_rollbacks_and_their_skips_outlast_a_resume(megatron):
     flags = {"train_iters": 4, "save_steps": 1, "rollbacks": 2, "resume_from_checkpoint": "auto", "tuner_type": "lora"}
     flags |= {"merge_lora": False}
     failed = megatron(faults="nan_gradient:3", **flags).expect(1)
-    assert "once more than --rollbacks 2" in failed.errors[0] and failed.errors[0].endswith("checkpoint-2")
+    assert "--rollbacks 2 is used up" in failed.errors[0] and failed.errors[0].endswith("checkpoint-2")
     tried = [line["prompt_id"][::4] for line in failed.lines("completions.jsonl.superseded")] + prompts(failed)[2:]
     assert len(set(map(tuple, tried))) == 3
     before = tensors(failed.checkpoint(2))
     again = megatron(failed.output_dir, faults="nan_gradient:3", **flags).expect(1)
-    assert "Rollback" not in again.console and prompts(again)[2] == tried[-1] and len(again.lines("alarms.jsonl")) == 2
+    assert "Rollback" not in again.console and prompts(again)[2] == tried[-1] and len(again.lines("alarms.jsonl")) == 4
     np.testing.assert_equal(tensors(again.checkpoint(2)), before)
 
 
@@ -80,6 +89,9 @@ def test_solved_prompts_are_drawn_less_often_and_that_resumes(megatron):
     run = megatron(**flags, ranks=2).expect(0)
     rows = np.array([int(name.rpartition(":")[2]) - 1 for names in prompts(run)[5:] for name in names])
     assert 0 < np.mean(rows % 2) < 0.25 and run.column("prompts/skipped")[-1] > 30
+    plain, reweighted = (np.array(run.column(name)) for name in ("reward", "reward_reweighted"))
+    assert reweighted[0] == pytest.approx(plain[0]) and (reweighted < plain + 1e-9).all()
+    assert (reweighted < plain / 2).any()  # An odd row scores 0, and stands for up to eight.
     resumed = megatron(**flags, resume_from_checkpoint=run.checkpoint(10)).expect(0)
     assert list(map(sorted, prompts(resumed))) == list(map(sorted, prompts(run)[10:]))
 

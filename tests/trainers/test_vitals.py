@@ -54,6 +54,18 @@ def test_a_collapse_is_one_alarm_that_says_when_it_began(seed, resumed):
     assert sign.sound_step == sign.step - 2
 
 
+def test_a_reward_of_nothing_cannot_collapse_by_next_to_nothing():
+    def rewards(fall):
+        return {"reward": [0.0] * 14 + [-fall] * 10, "grad_norm": [1.0] * 24}
+
+    assert not alarms(rewards(0.001)) and alarms(rewards(0.5))
+
+
+def test_skipping_solved_prompts_is_no_collapse():
+    curves = {"reward": [0.76] * 20 + [0.29] * 10, "grad_norm": [1.0] * 30}
+    assert alarms(curves) and not alarms(curves | {"reward_reweighted": [0.76] * 30})
+
+
 def test_a_slow_decline_is_measured_from_the_peak():
     curves = learning(0, 300, prompts=256)
     curves["reward"][100:] *= np.linspace(1, 0, 200)
