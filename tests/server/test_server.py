@@ -67,7 +67,7 @@ def test_generation_goes_on_during_training_and_a_second_trainer_is_refused(mega
 def test_after_a_rollback_the_server_gets_weights_whose_version_it_has_had(megatron, remote):
     flags = {"max_staleness": 1, "rollbacks": 1, "save_steps": 2, "train_iters": 5}
     run = megatron(faults="nan_once:4", **flags, **remote).expect(0)
-    assert "back to checkpoint-2" in run.console and run.column("step") == [1, 2, 3, 4, 5]
+    assert "restoring checkpoint-2" in run.console and run.column("step") == [1, 2, 3, 4, 5]
     assert max(run.column("guard/logprob_gap")) < 1e-4 and not any(run.column("guard/resyncs"))
 
 

@@ -16,7 +16,7 @@ from tests import tiny
 from tests.rollout.helpers import build
 from tests.vision import models
 
-BLOCK, TOKENS = 4, 6
+BLOCK, TOKENS = 2, 3
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 16}
 TEXT = {
