@@ -336,7 +336,7 @@ class Engine:
         rules = StopRules(self.stop_token_ids, loops, self._template.text_of)
         generation = Generation(self._core, str(next(self._batch_numbers)), rules, scoring)
         with self._cleaning_up(generation):
-            generation.add(requests, 0, sampling)
+            generation.add(requests, 0, sampling, head_start=True)
         return generation
 
     @contextmanager

@@ -128,6 +128,7 @@ class Generation:
     def __init__(self, core: VllmCore, name: str, rules: StopRules, scoring: Scoring | None = None) -> None:
         self._core, self._name, self._rules, self._scoring = core, name, rules, scoring
         self._running: dict[str, _Running] = {}
+        self._early_outputs: list[Output] = []
         self.completions: dict[int, Completion] = {}
         self.prompt_logprobs: dict[int, Floats] = {}
         self.likeliest: dict[int, Likeliest] = {}
@@ -136,9 +137,15 @@ class Generation:
     def is_running(self) -> bool:
         return bool(self._running)
 
-    def add(self, requests: Sequence[Request], first_index: int, sampling: SamplingConfig) -> None:
+    def add(
+        self, requests: Sequence[Request], first_index: int, sampling: SamplingConfig, head_start: bool = False
+    ) -> None:
+        """With a `head_start`, the GPU takes its first step while the requests after that step's are prepared."""
         prepared: dict[tuple[int, ...], Any] = {}
+        tokens = 0
         for index, request in enumerate(requests, first_index):
+            if head_start and tokens >= self._core.tokens_per_step:
+                self._early_outputs, head_start = self._core.step()[0], False
             request_id, own = f"{self._name}-{index}", request.sampling or sampling
             # The members of a group differ only in their seed, so their prompt is checked and processed once.
             shared = request.token_ids, request.prompt_embeds, request.media, request.resumed, own
@@ -156,6 +163,7 @@ class Generation:
                         logprobs=request.logprobs,
                         scoring=self._scoring,
                     )
+                    tokens += len(prepared[kind].prompt_token_ids or ())
             except ValueError as error:
                 raise UsageError(f"The engine rejected request {index}: {error}") from error
             self._core.submit(request_id, prepared[kind], seed)
@@ -174,9 +182,11 @@ class Generation:
         `admit` is called between steps, may `add` requests, and says whether it may have more later.
         """
         running, steps, last_useful_step = self._running, 0, 0
+        self._take(self._early_outputs, on_finished)
         while running or admit:
             if not running or (steps % _STEPS_BETWEEN_DEADLINE_CHECKS == 0 and steps):
                 if self._core.any_rank(is_over()):
+                    self._take(self._core.land(), on_finished)
                     self._core.abort(list(running))
                     for request_id in list(running):
                         on_finished(*self._finish(request_id, "timeout"))
@@ -196,24 +206,7 @@ class Generation:
                 raise EngineError(f"{len(running)} requests are unfinished, but vLLM {state}")
             elif steps - last_useful_step > _MOST_IDLE_STEPS:
                 raise EngineError("The KV cache is too small for the next request, which vLLM would never start")
-            for output in outputs:
-                if (request := running.get(output.request_id)) is None:
-                    continue  # A token that was in flight when we ended its request.
-                request.tokens.extend(output.token_ids)
-                if request.logprobs is not None:
-                    request.logprobs += output.logprobs
-                if output.routes is not None:
-                    request.routes = request.routes or RouteLog()
-                    request.routes.add(output.routes)
-                if output.prompt_logprobs is not None:
-                    self.prompt_logprobs[request.index] = output.prompt_logprobs
-                if output.likeliest is not None:
-                    self.likeliest[request.index] = output.likeliest
-                if (output.finish_reason is not None or len(request.tokens) >= request.next_check) and (
-                    reason := self._reason_to_end(request, output)
-                ):
-                    self._core.abort([] if output.finish_reason else [output.request_id])
-                    on_finished(*self._finish(output.request_id, reason))
+            self._take(outputs, on_finished)
 
     def close(self) -> None:
         """Leaves nothing in the engine, so that its caches can be cleared."""
@@ -221,6 +214,26 @@ class Generation:
         self._running.clear()
         while self._core.is_busy and not self._core.is_paused:
             self._core.step()
+
+    def _take(self, outputs: list[Output], on_finished: Callable[[int, Completion], None]) -> None:
+        for output in outputs:
+            if (request := self._running.get(output.request_id)) is None:
+                continue  # A token that was in flight when we ended its request.
+            request.tokens.extend(output.token_ids)
+            if request.logprobs is not None:
+                request.logprobs += output.logprobs
+            if output.routes is not None:
+                request.routes = request.routes or RouteLog()
+                request.routes.add(output.routes)
+            if output.prompt_logprobs is not None:
+                self.prompt_logprobs[request.index] = output.prompt_logprobs
+            if output.likeliest is not None:
+                self.likeliest[request.index] = output.likeliest
+            if (output.finish_reason is not None or len(request.tokens) >= request.next_check) and (
+                reason := self._reason_to_end(request, output)
+            ):
+                self._core.abort([] if output.finish_reason else [output.request_id])
+                on_finished(*self._finish(output.request_id, reason))
 
     def _reason_to_end(self, request: _Running, output: Output) -> FinishReason | None:
         """Tokens may come several at a time. The completion still ends where it would have had they come singly."""

@@ -149,7 +149,8 @@ class StaleRollouts(Rollouts):
             for completion, versions in zip(group.completions, group.policy_versions, strict=True)
         ]
         # Versions may start again at a resume, and steps do not.
-        for sample in samples if self._age(group, step) else ():
+        is_uncorrected = self._age(group, step) and self.config.grpo.rollout_importance_sampling_mode is None
+        for sample in samples if is_uncorrected else ():
             sample.old_logprobs = sample.completion.logprobs
         return samples
 

@@ -8,7 +8,8 @@ from tests.kernels.test_fused import DEVICE, DTYPE, INTERPRETED, assert_rounds_t
 
 pytestmark = [] if INTERPRETED else [pytest.mark.gpu]
 TOKENS = [1, 17, 300] if INTERPRETED else [1, 8, 17, 64, 100, 300]
-SHAPES = [(200, 336)] if INTERPRETED else [(200, 336), (2048, 1536), (1536, 8960), (17920, 1536), (96, 72)]
+SHAPES = [(200, 336), (72, 1104), (520, 4112)]
+SHAPES += [] if INTERPRETED else [(2048, 1536), (1536, 8960), (17920, 1536), (96, 72)]
 BLOCK = 16
 
 
@@ -87,9 +88,9 @@ def test_split_heads(decoding, heads, has_bias, has_norms, sections, axes):
 
 
 @pytest.mark.parametrize(("heads", "key_heads", "width"), [(12, 2, 128), (3, 3, 64), (20, 1, 32)])
-@pytest.mark.parametrize("copies", [1] if INTERPRETED else [1, 10, 200])
-@pytest.mark.parametrize("is_cut", [True, False])
-def test_attend(decoding, heads, key_heads, width, copies, is_cut):
+@pytest.mark.parametrize("copies", [1] if INTERPRETED else [1, 10, 30, 200])
+@pytest.mark.parametrize("stretches", [None, 1, 2])
+def test_attend(decoding, heads, key_heads, width, copies, stretches):
     lengths = [1, 0, 64, 65, 300 if INTERPRETED else 2500] * copies
     cache, queries = paged_cache(decoding, lengths, key_heads, width), 2 * normal(len(lengths), heads, width)
     exact = torch.zeros(queries.shape, device=DEVICE)
@@ -100,8 +101,7 @@ def test_attend(decoding, heads, key_heads, width, copies, is_cut):
         keys, values = pair.float().repeat_interleave(heads // key_heads, dim=2)
         weights = (0.2 * torch.einsum("hc,thc->ht", queries[request].float(), keys)).softmax(1)
         exact[request] = torch.einsum("ht,thc->hc", weights, values)
-    uncut = decoding.attention.Tiling(tokens=32, stages=5, programs=0)
-    found = decoding.attend(queries, cache, 0.2, None if is_cut else uncut)
+    found = decoding.attend(queries, cache, 0.2, stretches and decoding.attention.Tiling(32, 5, 1, stretches))
     assert_rounds_to(found, exact.flatten(1), atol=1e-5 if INTERPRETED else 2**-6)
 
 
@@ -120,6 +120,12 @@ def test_draws_follow_the_softmax(decoding, varied):
     assert not found[shares == 0].any()
     for part in (5, 6, 3099, slice(1024, 1280), slice(1280, 2048)):
         assert abs(found[part].sum() - expected[part].sum()) < 4 * expected[part].sum().sqrt()
+
+
+def test_logprobs_with_a_whole_block_banned(decoding):
+    logits, tokens = (5 * normal(3, 3200))[:, :3100], torch.tensor([[0], [3099], [1500]], device=DEVICE)
+    logits[:, 1024:2048] = -torch.inf
+    torch.testing.assert_close(decoding.logprobs_of(logits, tokens), logits.float().log_softmax(1).gather(1, tokens))
 
 
 def test_a_draw_depends_on_its_own_row_alone_and_is_greedy_at_0(decoding):

@@ -9,7 +9,7 @@ from swift_rl.kernels.decoding.attention import PagedCache, attend
 from swift_rl.kernels.decoding.heads import HeadNorms, Rope, split_heads
 from swift_rl.kernels.decoding.linear import gated_product, product_parts
 from swift_rl.kernels.decoding.norm import add_and_norm
-from swift_rl.kernels.decoding.sampling import draw
+from swift_rl.kernels.decoding.sampling import draw, logprobs_of
 
 __all__ = [
     "HeadNorms",
@@ -19,6 +19,7 @@ __all__ = [
     "attend",
     "draw",
     "gated_product",
+    "logprobs_of",
     "product_parts",
     "split_heads",
 ]

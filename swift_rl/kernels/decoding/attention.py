@@ -1,4 +1,4 @@
-"""One query of each request attends to a paged KV cache. Few requests are each cut into stretches, to fill the card."""
+"""One query of each request attends to a paged KV cache. Requests are cut into stretches, to fill the card."""
 
 # mypy: disable-error-code="no-untyped-def"
 # ruff: noqa: ANN001, ANN202  (Triton gives annotations a meaning of its own)
@@ -31,8 +31,9 @@ class PagedCache(NamedTuple):
 class Tiling(NamedTuple):
     tokens: int
     stages: int
-    programs: int
-    """For each of the card's processors."""
+    """Of the pipeline. The blocks' numbers take half of them, so 5 has two tiles under way."""
+    warps: int
+    stretches: int
 
 
 @triton.jit
@@ -84,44 +85,53 @@ def _attend(
         tl.store(masses + row, peak + tl.log2(mass), is_member)
 
 
-@triton.jit(do_not_specialize=["stretches"])
-def _join(parts, masses, out, stretches, width: tl.constexpr, most: tl.constexpr):
-    row, stretch, channel = tl.program_id(0), tl.arange(0, most), tl.arange(0, width)
-    inside, at = stretch < stretches, row * stretches + stretch
+@triton.jit(do_not_specialize=["rows", "stretches"])
+def _join(parts, masses, out, rows, stretches, width: tl.constexpr, most: tl.constexpr, at_once: tl.constexpr):
+    row, stretch = tl.program_id(0) * at_once + tl.arange(0, at_once)[:, None], tl.arange(0, most)[None, :]
+    inside, at, channel = (row < rows) & (stretch < stretches), row * stretches + stretch, tl.arange(0, width)
     release()
     wait()
-    mass = tl.load(masses + at, inside, -float("inf"))
-    part = tl.load(parts + at[:, None] * width + channel[None, :], inside[:, None], 0.0)
-    share = tl.exp2(mass - tl.max(mass))
-    tl.store(out + row * width + channel, tl.sum(part * share[:, None], 0) / tl.sum(share))
+    mass = tl.load(masses + at, inside, -2e30)
+    part = tl.load(parts + at[:, :, None] * width + channel, inside[:, :, None], 0.0)
+    share = tl.exp2(mass - tl.max(mass, 1, keep_dims=True))
+    joined = tl.sum(part * share[:, :, None], 1) / tl.sum(share, 1, keep_dims=True)
+    tl.store(out + row * width + channel, joined, row < rows)
 
 
 def _tiling(pairs: int, device: torch.device) -> Tiling:
-    """For so many pairs of a request and a key head. The rules come from timings on an H200."""
+    """For so many pairs of a request and a key head. The rules come from timings on an H200.
+
+    Programs that start after the others have ended leave most of the card idle, so all run at once or each is short.
+    """
     card = processors(device)
-    if pairs > 4 * card:
-        return Tiling(32, 5, 1)
-    return Tiling(64, 3, 4 if pairs > card // 4 else 2)
+    if pairs <= 2 * card:
+        return Tiling(64, stages=7, warps=4, stretches=min(2 * card // pairs, _MOST_STRETCHES))
+    if pairs <= 3 * card:
+        return Tiling(64, stages=5, warps=4, stretches=1)
+    return Tiling(32, stages=5, warps=1, stretches=2)
 
 
 def attend(queries: Tensor, cache: PagedCache, scale: float, tiling: Tiling | None = None) -> Tensor:
     """[requests, heads x width]. The cache already holds the new tokens."""
     (requests, heads, width), (_, block_size, key_heads, _) = queries.shape, cache.keys.shape
     tiling, group = tiling or _tiling(requests * key_heads, queries.device), heads // key_heads
-    stretches = min(max(tiling.programs * processors(queries.device) // (requests * key_heads), 1), _MOST_STRETCHES)
+    rows, stretches = requests * heads, tiling.stretches
     parts = out = queries.new_empty(requests, heads * width)
     masses = None
     if stretches > 1:
-        parts = queries.new_empty(requests * heads, stretches, width, dtype=torch.float32)
-        masses = parts.new_empty(requests * heads, stretches)
+        parts = queries.new_empty(rows, stretches, width, dtype=torch.float32)
+        masses = parts.new_empty(rows, stretches)
     _attend[key_heads, stretches, requests](
         *(queries, cache.keys, cache.values, cache.blocks, cache.lengths, parts, masses, scale * math.log2(math.e)),
         *(cache.blocks.stride(0), *cache.keys.stride()[:3]),
         *(group, width, block_size, max(triton.next_power_of_2(group), 16), tiling.tokens),
         num_stages=tiling.stages,
+        num_warps=tiling.warps,
         launch_pdl=True,
     )
     if stretches > 1:
-        most = 8 if stretches <= 8 else _MOST_STRETCHES
-        _join[(requests * heads,)](parts, masses, out, stretches, width, most, num_warps=most // 8, launch_pdl=True)
+        most, at_once = (4, 4) if stretches <= 4 else (8, 1) if stretches <= 8 else (_MOST_STRETCHES, 1)
+        _join[(triton.cdiv(rows, at_once),)](
+            *(parts, masses, out, rows, stretches, width, most, at_once), num_warps=most * at_once // 8, launch_pdl=True
+        )
     return out

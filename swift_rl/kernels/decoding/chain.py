@@ -36,14 +36,6 @@ def release():
 
 
 @triton.jit
-def prefetch(starts, size):
-    """Brings `size` bytes from each address into the L2 cache. Both are multiples of 16."""
-    if _ON_GPU:
-        instruction: tl.constexpr = "cp.async.bulk.prefetch.L2.global [$1], $2; mov.u32 $0, 0;"
-        tl.inline_asm_elementwise(instruction, "=r,l,r", [starts, size], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
 def total(parts, stride, inside, count: tl.constexpr):
     """The sum of a product's parts, in float32."""
     result = tl.load(parts, inside, 0.0).to(tl.float32)

@@ -9,107 +9,118 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
 
-from swift_rl.kernels.decoding.chain import prefetch, processors, release, wait
+from swift_rl.kernels.decoding.chain import processors, release, wait
 from swift_rl.kernels.elementwise import swiglu
 
-_ROWS = 64
-"""Of the weights, for each program."""
-_EARLY_BYTES = tl.constexpr(256)
-"""Of each row, fetched while the kernel before still runs. More slows that kernel down."""
 _MOST_PARTS = 8
 _SMALL_BYTES = 2**23
 """Such a matrix is read in less time than a kernel takes to start and to end."""
 
 
 class _Tiling(NamedTuple):
-    depth: int
-    """The inputs that a program takes at a time."""
-    stages: int
+    """One program's work."""
+
+    tokens: int
     parts: int
+    early: int
+    """The inputs whose weights it loads while the kernel before still runs."""
+    depth: int
+    """The further inputs that it takes at a time."""
+    stages: int
+    rows: int = 64
+
+
+@triton.jit
+def _weights(tiles, column):
+    """This program's rows. If they are gated, the gates come first."""
+    halves, rows, depth = tiles.block_shape
+    return tiles.load([0, tl.program_id(1) * rows, column]).reshape(halves * rows, depth)
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    x,
-    weight,
-    out,
-    tokens,
-    outputs,
-    inputs,
-    stretch,
-    gated: tl.constexpr,
-    rows: tl.constexpr,
-    depth: tl.constexpr,
-    token_block: tl.constexpr,
+    early_x, early_weight, x, weight, out, tokens, outputs, inputs, stretch, tiling: tl.constexpr, halves: tl.constexpr
 ):
-    tile, part, lane = tl.program_id(0), tl.program_id(1), tl.arange(0, rows)
-    if gated:  # A gate's row is followed by the row that it gates.
-        row = tl.minimum(tile * (rows // 2) + lane // 2, outputs - 1) + lane % 2 * outputs
-    else:
-        row = tl.minimum(tile * rows + lane, outputs - 1)
+    first, part, width = tl.program_id(0) * tiling.tokens, tl.program_id(2), tl.constexpr(tiling.rows // halves)
     start = part * stretch
-    end = tl.minimum(start + stretch, inputs)
-    weight += row.to(tl.int64) * inputs
-    prefetch(weight + start, tl.minimum(_EARLY_BYTES, 2 * (end - start)))
+    if tiling.early:
+        early = _weights(early_weight, start)
     wait()
     release()
 
-    token, result = tl.arange(0, token_block)[:, None], tl.zeros((rows, token_block), tl.float32)
-    for at in range(start, end, depth):
-        column = at + tl.arange(0, depth)[None, :]
-        weights = tl.load(weight[:, None] + column, column < inputs, 0.0)
-        values = tl.load(x + token * inputs + column, (column < inputs) & (token < tokens), 0.0)
-        result = tl.dot(weights, values.T, result)
-    if gated:
-        gate, up = tl.split(result.T.reshape(token_block, rows // 2, 2))
-        output = tile * (rows // 2) + tl.arange(0, rows // 2)[None, :]
-        tl.store(out + token * outputs + output, gate * tl.sigmoid(gate) * up, (token < tokens) & (output < outputs))
-    else:
-        output = tile * rows + lane[None, :]
-        tl.store(out + (part * tokens + token) * outputs + output, result.T, (token < tokens) & (output < outputs))
+    result = tl.zeros((tiling.rows, tiling.tokens), tl.float32)
+    if tiling.depth:
+        for column in range(start + tiling.early, tl.minimum(start + stretch, inputs), tiling.depth):
+            result = tl.dot(_weights(weight, column), x.load([first, column]).T, result)
+    if tiling.early:  # Last, so that the loop's loads need not wait for it.
+        result = tl.dot(early, early_x.load([first, start]).T, result)
+    result = result.T
+    if halves == 2:
+        gate, up = tl.split(result.reshape(tiling.tokens, 2, width).permute(0, 2, 1))
+        result = gate * tl.sigmoid(gate) * up
+    token, output = first + tl.arange(0, tiling.tokens)[:, None], tl.program_id(1) * width + tl.arange(0, width)
+    tl.store(out + (part * tokens + token) * outputs + output, result, (token < tokens) & (output < outputs))
 
 
 def product_parts(x: Tensor, weight: Tensor) -> Tensor:
     """[parts, tokens, outputs], whose sum is `x @ weight.T`."""
-    if not (tiling := _tiling(x, weight)):
+    if not (tiling := _tiling(x, weight, may_part=True)):
         return (x @ weight.T)[None]
-    stretch = triton.cdiv(triton.cdiv(x.shape[1], tiling.depth), tiling.parts) * tiling.depth
-    out = x.new_empty(triton.cdiv(x.shape[1], stretch), len(x), len(weight), dtype=torch.float32)
-    _launch(x, weight, out, stretch, tiling, gated=False)
-    return out
+    return _launch(x, weight[None], tiling, torch.float32)
 
 
 def gated_product(x: Tensor, weight: Tensor) -> Tensor:
     """`silu(gate) * up`, for the two halves of `x @ weight.T`."""
-    if not (tiling := _tiling(x, weight)):
+    if not (tiling := _tiling(x, weight, may_part=False)):
         return swiglu(x @ weight.T)
-    out = x.new_empty(1, len(x), len(weight) // 2)
-    _launch(x, weight, out, x.shape[1], tiling, gated=True)
-    return out[0]
+    return _launch(x, weight.unflatten(0, (2, -1)), tiling, x.dtype)[0]
 
 
-def _launch(x: Tensor, weight: Tensor, out: Tensor, stretch: int, tiling: _Tiling, gated: bool) -> None:
-    parts, tokens, outputs = out.shape
-    _product[triton.cdiv(len(weight), _ROWS), parts](
-        *(x.contiguous(), weight, out, tokens, outputs, x.shape[1], stretch),
-        *(gated, _ROWS, tiling.depth, _token_block(tokens)),
+def _launch(x: Tensor, weight: Tensor, tiling: _Tiling, dtype: torch.dtype) -> Tensor:
+    x, (halves, outputs, inputs) = x.contiguous(), weight.shape
+    rows, stretch = tiling.rows // halves, tiling.early
+    if tiling.depth:
+        stretch += max(triton.cdiv(triton.cdiv(inputs, tiling.parts) - tiling.early, tiling.depth), 0) * tiling.depth
+
+    def tiles(depth: int) -> tuple[TensorDescriptor | None, ...]:
+        blocks = (x, [tiling.tokens, depth]), (weight, [halves, rows, depth])
+        return tuple(TensorDescriptor.from_tensor(*block) if depth else None for block in blocks)
+
+    out = x.new_empty(triton.cdiv(inputs, stretch), len(x), outputs, dtype=dtype)
+    _product[triton.cdiv(len(x), tiling.tokens), triton.cdiv(outputs, rows), len(out)](
+        *(*tiles(tiling.early), *tiles(tiling.depth), out, len(x), outputs, inputs, stretch, tiling, halves),
         num_stages=tiling.stages,
+        num_warps=tiling.rows // 16,
         launch_pdl=True,
     )
+    return out
 
 
-def _token_block(tokens: int) -> int:
-    return max(triton.next_power_of_2(tokens), 16)
+def _tiling(x: Tensor, weight: Tensor, may_part: bool) -> _Tiling | None:
+    """None where cuBLAS is faster. The rules come from timing the shapes of models from 135M to 8B on an H200."""
+    (outputs, inputs), card, is_small = weight.shape, processors(x.device), weight.nbytes <= _SMALL_BYTES
 
+    def programs(tokens: int, rows: int = 64) -> int:
+        return triton.cdiv(len(x), tokens) * triton.cdiv(outputs, rows)
 
-def _tiling(x: Tensor, weight: Tensor) -> _Tiling | None:
-    """None where cuBLAS is faster. The rules come from timing the shapes of models from 135M to 7B on an H200."""
-    tokens, card, is_small = _token_block(len(x)), processors(x.device), weight.nbytes <= _SMALL_BYTES
-    if tokens > (128 if is_small else 64) or x.shape[1] % 16:
+    def parts(tokens: int, rows: int = 64) -> int:
+        return min(max(card // programs(tokens, rows), 1), _MOST_PARTS) if may_part else 1
+
+    if inputs % 16:
         return None
-    tiles = triton.cdiv(len(weight), _ROWS)
-    if tiles > card:  # Several programs share a processor's memory.
-        return _Tiling(128, 3, 1) if tokens <= 32 else _Tiling(64, 4, 1)
-    parts = min(max((card // 2 if is_small and tokens < 128 else card) // tiles, 1), _MOST_PARTS)
-    return {16: _Tiling(256, 3, parts), 128: _Tiling(64, 6, parts)}.get(tokens, _Tiling(128, 5, parts))
+    if len(x) <= 64:
+        tokens = max(triton.next_power_of_2(len(x)), 16)
+        if is_small and may_part and inputs <= 512 * _MOST_PARTS:
+            return _Tiling(tokens, triton.cdiv(inputs, 512), early=512, depth=0, stages=1)
+        if programs(tokens) <= card:
+            return _Tiling(tokens, parts(tokens), early=256, depth=128, stages=5)
+        if tokens <= 32:  # From here on, several programs share a processor's memory.
+            return _Tiling(tokens, 1, early=256, depth=128, stages=3)
+        return _Tiling(tokens, 1, early=128, depth=64, stages=4)
+    if is_small and programs(64) <= card:
+        return _Tiling(64, parts(64), early=0, depth=128, stages=5)
+    if len(x) > 128 and inputs >= 4 * outputs and parts(128, 128) > 2:
+        return _Tiling(128, parts(128, 128), early=0, depth=64, stages=5, rows=128)
+    return None

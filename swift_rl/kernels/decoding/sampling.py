@@ -46,14 +46,37 @@ def _draw(
     tl.store(out + row, first + _likeliest_after_noise(values, seed, counter + most + within, is_greedy))
 
 
+@triton.jit
+def _score(logits, summaries, tokens, out, stride, blocks, most: tl.constexpr):
+    row, number = tl.program_id(0).to(tl.int64), tl.arange(0, most)
+    mass = tl.load(summaries + 2 * (row * blocks + number) + 1, number < blocks, -float("inf"))
+    logit = tl.load(logits + row * stride + tl.load(tokens + row)).to(tl.float32)
+    tl.store(out + row, logit - tl.max(mass) - tl.log(tl.sum(tl.exp(mass - tl.max(mass)))))
+
+
+def _summaries(logits: Tensor) -> Tensor:
+    (rows, size), blocks = logits.shape, triton.cdiv(logits.shape[1], _BLOCK)
+    summaries = logits.new_empty(rows, blocks, 2, dtype=torch.float32)
+    _summarise[rows, blocks](logits, summaries, logits.stride(0), size, _BLOCK, num_warps=1)
+    return summaries
+
+
+def logprobs_of(logits: Tensor, tokens: Tensor) -> Tensor:
+    """Of one token for each row, in float32."""
+    summaries, out = _summaries(logits), torch.empty_like(tokens, dtype=torch.float32)
+    rows, blocks, _ = summaries.shape
+    _score[(rows,)](
+        logits, summaries, tokens.contiguous(), out, logits.stride(0), blocks, triton.next_power_of_2(blocks)
+    )
+    return out
+
+
 def draw(logits: Tensor, seats: Tensor, temperatures: Tensor, seeds: Tensor, positions: Tensor) -> Tensor:
     """A token for each row, which depends only on its logits, its seed and its position.
 
     `seats` says where a row's seed and temperature are. The logits are already divided by it, and 0 means greedy.
     """
-    (rows, size), blocks = logits.shape, triton.cdiv(logits.shape[1], _BLOCK)
-    summaries, out = logits.new_empty(rows, blocks, 2, dtype=torch.float32), logits.new_empty(rows, dtype=torch.int64)
-    _summarise[rows, blocks](logits, summaries, logits.stride(0), size, _BLOCK, num_warps=1)
-    most = triton.next_power_of_2(blocks)
+    (rows, size), summaries = logits.shape, _summaries(logits)
+    out, most = logits.new_empty(rows, dtype=torch.int64), triton.next_power_of_2(summaries.shape[1])
     _draw[(rows,)](logits, summaries, seats, temperatures, seeds, positions, out, logits.stride(0), size, _BLOCK, most)
     return out

@@ -36,7 +36,7 @@ class Grpo:
 
     def prepare(self, samples: Share[Sample], policy: Scoring) -> dict[str, float]:
         config, reward = self._config, self._config.reward
-        _note_stale(samples, policy.version)
+        self._note_stale(samples, policy.version)
         (needs_old,) = samples.join([sample.old_logprobs is None for sample in samples])
         if config.grpo.kl_term != "reward":
             needs_old[: config.batch.global_batch_size] = 0  # The first step meets the very policy that wrote them.
@@ -58,7 +58,7 @@ class Grpo:
 
     def start_step(self, samples: Share[Sample], policy: Scoring) -> StepObjective:
         config = self._config
-        _note_stale(samples, policy.version)
+        self._note_stale(samples, policy.version)
         step = StepObjective(
             samples,
             config.grpo,
@@ -77,14 +77,16 @@ class Grpo:
     def _preview(self, samples: Share[Sample], policy: Scoring) -> list[TokenScores] | None:
         return policy.score(samples) if needs_preview(self._config.grpo) else None
 
-
-def _note_stale(samples: Iterable[Sample], version: int) -> None:
-    """The old policy of a sample that earlier weights wrote is the engine's. Without it, the ratio would be 1."""
-    for sample in samples:
-        if sample.old_logprobs is None and set(sample.policy_versions) - {version} and len(sample.completion.token_ids):
+    def _note_stale(self, samples: Iterable[Sample], version: int) -> None:
+        """Without importance weights, a stale sample's old policy must be the engine's, or its ratio would be 1."""
+        for sample in samples:
+            is_stale = set(sample.policy_versions) - {version} and len(sample.completion.token_ids)
+            if not is_stale or sample.old_logprobs is not None:
+                continue
             if sample.completion.logprobs is None:
                 raise SwiftRLError(
                     f"A completion of {sample.prompt.id} comes from version {sample.policy_versions[0]} of the "
                     f"weights, not {version}, and lacks the engine's log-probabilities that would correct for that"
                 )
-            sample.old_logprobs = sample.completion.logprobs
+            if self._config.grpo.rollout_importance_sampling_mode is None:
+                sample.old_logprobs = sample.completion.logprobs

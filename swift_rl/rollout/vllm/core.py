@@ -12,6 +12,7 @@ from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -205,6 +206,14 @@ class VllmCore:
             for own, start, end in zip(batch.outputs, starts, [*starts[1:], len(logprobs)], strict=False)
         ]
         return outputs, self._core.last_step_model_executed
+
+    def land(self) -> list[Output]:
+        """The outputs of the steps that are already on the GPU. No further one is started."""
+        core, outputs = self._core.engine_core, list[Output]()
+        with patch.object(core.scheduler, "should_schedule", lambda: False):
+            while core.batch_queue:
+                outputs += self.step()[0]
+        return outputs
 
     @property
     def is_busy(self) -> bool:

@@ -227,6 +227,21 @@ def test_the_timeout_ends_stragglers_and_keeps_what_finished(engine):
     engine.clear_caches()  # Fails if a request were left behind.
 
 
+def test_the_model_starts_before_a_large_batch_is_prepared(engine):
+    requests, events = [Request(prompt) for prompt in random_prompts([PREFILL_BUDGET // 2] * 4)], []
+    alone, prepare = [engine.generate([request], greedy(1))[0] for request in requests], engine._core.prepare
+    engine.clear_caches()
+    with (
+        patch.object(engine._core, "prepare", lambda *args, **more: events.append("prepare") or prepare(*args, **more)),
+        engine._core.model.register_forward_hook(lambda *_: events.append("pass")),
+    ):
+        assert tokens_of(engine.generate(requests, greedy(1))) == tokens_of(alone)
+    assert events == ["prepare", "prepare", "pass"] * 2
+    with pytest.raises(UsageError, match="request 4"):
+        engine.generate([*requests, Request([])], greedy(1))
+    engine.clear_caches()  # Fails if a request were left behind.
+
+
 def test_a_group_s_prompt_is_prefilled_once(engine, unguarded):
     def tokens_computed(engine):
         counts = []

@@ -1,6 +1,7 @@
 """Bursts and fused layers in CUDA graphs. Without a GPU, bursts.py and fused_layers.py test their other parts."""
 
 from dataclasses import replace
+from unittest.mock import patch
 
 import numpy as np
 import pytest
@@ -64,6 +65,13 @@ def test_every_token_of_a_burst_was_sampled_in_its_own_context(engine):
                 plain, request.token_ids, done.token_ids, TEMPERATURE, engine.banned_token_ids
             )
             np.testing.assert_allclose(done.logprobs, expected.detach().cpu(), atol=0.15)
+
+
+def test_a_cancelled_batch_keeps_the_tokens_that_were_under_way(engine):
+    runner = engine._core._worker.model_runner
+    with without_stop_ids(engine), patch.object(runner, "sample", wraps=runner.sample) as sample:
+        (cut,) = engine.generate([Request([5])], SamplingConfig(max_completion_length=150), cancelled=lambda: True)
+    assert (cut.finish_reason, len(cut.token_ids)) == ("timeout", sample.call_count)
 
 
 @pytest.mark.parametrize("options", [{}, {"top_k": 8, "top_p": 0.9, "repetition_penalty": 1.5}])
