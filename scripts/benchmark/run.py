@@ -60,7 +60,7 @@ TRL_DEFAULTS: dict[str, Any] = {"adam_beta2": 0.999, "weight_decay": 0, "lr_deca
 TRL_MICRO_BATCH = {"ragged": 16, "reason": 2, "sums": 128, "hundreds": 64, "long": 8}
 SWIFT: dict[str, dict[str, Any]] = {
     "ragged": {"micro_batch_size": 16, "sleep_level": 0, "vllm_gpu_memory_utilization": 0.17},
-    "reason": {"micro_batch_size": 2, "sleep_level": 2, "vllm_gpu_memory_utilization": 0.45},
+    "reason": {"micro_batch_size": 8, "sleep_level": 2, "vllm_gpu_memory_utilization": 0.45},
 }
 """ms-swift's fastest known settings that fit an H200."""
 CONTENDERS = dict.fromkeys(OURS, WORKLOADS) | dict.fromkeys(TRL, TRL_MICRO_BATCH) | {"swift": SWIFT}

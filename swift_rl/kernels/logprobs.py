@@ -68,7 +68,7 @@ class _TokenLogprobs(torch.autograd.Function):
             normaliser, chosen = normalisers.logsumexp(0), chosens.sum(0)
             mean = (normalisers.softmax(0) * means).sum(0)
         ctx.save_for_backward(hidden, weight, targets, normaliser)
-        ctx.options, ctx.kept = options, kept
+        ctx.options, ctx.kept, ctx.main_grad = options, kept, getattr(weight, "main_grad", None)
         entropy = normaliser - mean
         ctx.mark_non_differentiable(entropy)
         return chosen - normaliser, entropy
@@ -77,15 +77,17 @@ class _TokenLogprobs(torch.autograd.Function):
     def backward(ctx: Any, upstream: Tensor, _: Tensor) -> tuple[Tensor, Tensor | None, None, None, None]:
         (hidden, weight, targets, normaliser), options = ctx.saved_tensors, ctx.options
         hidden_gradient = torch.empty_like(hidden)
-        weight_gradient = torch.zeros_like(weight, dtype=torch.float32) if ctx.needs_input_grad[1] else None
+        total = weight_gradient = None
+        if ctx.needs_input_grad[1] and (total := ctx.main_grad) is None:  # Megatron sums the gradient there.
+            total = weight_gradient = torch.zeros_like(weight, dtype=torch.float32)
         for rows in reversed(_chunks(len(hidden), weight, options)):
             logits = ctx.kept.pop() if ctx.kept else _logits(hidden[rows], weight, options)
             gradient = kernels_for(logits).logit_gradient(
                 logits, 1 / options.temperature, normaliser[rows], targets[rows], upstream[rows]
             )
             hidden_gradient[rows] = gradient @ weight
-            if weight_gradient is not None:
-                add_product(weight_gradient, gradient.T, hidden[rows])
+            if total is not None:
+                add_product(total, gradient.T, hidden[rows])
             del logits, gradient
         if options.group is not None:
             dist.all_reduce(hidden_gradient, group=options.group)

@@ -35,32 +35,45 @@ class _Tiling(NamedTuple):
 @triton.jit
 def _weights(tiles, column):
     """This program's rows. If they are gated, the gates come first."""
-    halves, rows, depth = tiles.block_shape
-    return tiles.load([0, tl.program_id(1) * rows, column]).reshape(halves * rows, depth)
+    tile = tiles.load([0, tl.program_id(1) * tiles.block_shape[1], column])
+    return tile.reshape(tile.shape[0] * tile.shape[1], tile.shape[2])
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _product(
-    early_x, early_weight, x, weight, out, tokens, outputs, inputs, stretch, tiling: tl.constexpr, halves: tl.constexpr
+    early_x,
+    early_weight,
+    x,
+    weight,
+    out,
+    tokens,
+    outputs,
+    inputs,
+    stretch,
+    token_block: tl.constexpr,
+    width: tl.constexpr,
+    halves: tl.constexpr,
+    early: tl.constexpr,
+    depth: tl.constexpr,
 ):
-    first, part, width = tl.program_id(0) * tiling.tokens, tl.program_id(2), tl.constexpr(tiling.rows // halves)
+    first, part = tl.program_id(0) * token_block, tl.program_id(2)
     start = part * stretch
-    if tiling.early:
-        early = _weights(early_weight, start)
+    if early:
+        early_weights = _weights(early_weight, start)
     wait()
     release()
 
-    result = tl.zeros((tiling.rows, tiling.tokens), tl.float32)
-    if tiling.depth:
-        for column in range(start + tiling.early, tl.minimum(start + stretch, inputs), tiling.depth):
+    result = tl.zeros((halves * width, token_block), tl.float32)
+    if depth:
+        for column in range(start + early, tl.minimum(start + stretch, inputs), depth):
             result = tl.dot(_weights(weight, column), x.load([first, column]).T, result)
-    if tiling.early:  # Last, so that the loop's loads need not wait for it.
-        result = tl.dot(early, early_x.load([first, start]).T, result)
+    if early:  # Last, so that the loop's loads need not wait for it.
+        result = tl.dot(early_weights, early_x.load([first, start]).T, result)
     result = result.T
     if halves == 2:
-        gate, up = tl.split(result.reshape(tiling.tokens, 2, width).permute(0, 2, 1))
+        gate, up = tl.split(result.reshape(token_block, 2, width).permute(0, 2, 1))
         result = gate * tl.sigmoid(gate) * up
-    token, output = first + tl.arange(0, tiling.tokens)[:, None], tl.program_id(1) * width + tl.arange(0, width)
+    token, output = first + tl.arange(0, token_block)[:, None], tl.program_id(1) * width + tl.arange(0, width)
     tl.store(out + (part * tokens + token) * outputs + output, result, (token < tokens) & (output < outputs))
 
 
@@ -90,7 +103,8 @@ def _launch(x: Tensor, weight: Tensor, tiling: _Tiling, dtype: torch.dtype) -> T
 
     out = x.new_empty(triton.cdiv(inputs, stretch), len(x), outputs, dtype=dtype)
     _product[triton.cdiv(len(x), tiling.tokens), triton.cdiv(outputs, rows), len(out)](
-        *(*tiles(tiling.early), *tiles(tiling.depth), out, len(x), outputs, inputs, stretch, tiling, halves),
+        *(*tiles(tiling.early), *tiles(tiling.depth), out, len(x), outputs, inputs, stretch),
+        *(tiling.tokens, rows, halves, tiling.early, tiling.depth),
         num_stages=tiling.stages,
         num_warps=tiling.rows // 16,
         launch_pdl=True,
