@@ -125,7 +125,7 @@ class GrpoConfig(Section):
     rollout_importance_sampling_mode: RolloutCorrection | None = option(
         None,
         "Correct the loss for the difference between the engine's probabilities and the trainer's.",
-        shown="token_truncate with FP8 rollouts, otherwise none",
+        shown="token_truncate with FP8 rollouts or stale samples, otherwise none",
     )
     rollout_importance_sampling_threshold: float = option(2.0, "Where that correction truncates or masks.", gt=0)
     off_policy_sequence_mask_delta: float | None = option(

@@ -253,7 +253,8 @@ def _settle_model(values: dict[str, Any]) -> None:
 def _settle_defaults(values: dict[str, Any], env: dict[str, str]) -> None:
     if values.get("tuner_type") == "lora" or values["adapters"]:
         values.setdefault("lr", _LORA_LEARNING_RATE)
-    if values.get("rlhf_type") == "grpo" and fp8_flags(values):
+    is_stale = values.get("max_staleness") or values.get("async_generate")
+    if values.get("rlhf_type") == "grpo" and (is_stale or fp8_flags(values)):
         values.setdefault("rollout_importance_sampling_mode", "token_truncate")
     if "wandb_project" in values:  # In 3.x, naming a project turned wandb on.
         values.setdefault("report_to", ("tensorboard", "wandb"))

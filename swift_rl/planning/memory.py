@@ -131,6 +131,9 @@ def plan_memory(
         # Few completions reach the cap, so half of the worst case seldom makes a request wait.
         if left["sync"] >= 0 and kv <= kv_room and (share or kv >= most_kv / 2):
             break
+    if not (level or share):  # What an awake cache has beyond that half gains less than larger packs do.
+        beside_largest = room(level, model, optimizer, 0, full_speed * _MOST_TOKENS // _FULL_SPEED_TOKENS)["training"]
+        kv = min(kv, max(beside_largest, most_kv // 2, least_kv))
     fitting = int(_USABLE_SHARE * room(level, model, optimizer, kv, 0)["training"] / size.activations_per_token)
     tokens = min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS)
     return _with_kept_logits(plan(level, model, optimizer, None if share else kv, tokens, fitting), size)

@@ -108,6 +108,8 @@ def _tiling(pairs: int, device: torch.device) -> Tiling:
         return Tiling(64, stages=7, warps=4, stretches=min(2 * card // pairs, _MOST_STRETCHES))
     if pairs <= 3 * card:
         return Tiling(64, stages=5, warps=4, stretches=1)
+    if pairs <= 4 * card:  # Two rounds.
+        return Tiling(64, stages=7, warps=4, stretches=1)
     return Tiling(32, stages=5, warps=1, stretches=2)
 
 
@@ -130,8 +132,11 @@ def attend(queries: Tensor, cache: PagedCache, scale: float, tiling: Tiling | No
         launch_pdl=True,
     )
     if stretches > 1:
-        most, at_once = (4, 4) if stretches <= 4 else (8, 1) if stretches <= 8 else (_MOST_STRETCHES, 1)
+        most = next(size for size in (4, 8, _MOST_STRETCHES) if stretches <= size)
+        at_once = 4 if most == 4 and requests > 32 else 1
         _join[(triton.cdiv(rows, at_once),)](
-            *(parts, masses, out, rows, stretches, width, most, at_once), num_warps=most * at_once // 8, launch_pdl=True
+            *(parts, masses, out, rows, stretches, width, most, at_once),
+            num_warps=max(most * at_once // 8, 1),
+            launch_pdl=True,
         )
     return out

@@ -130,7 +130,7 @@ def _tiling(x: Tensor, weight: Tensor, may_part: bool) -> _Tiling | None:
             return _Tiling(tokens, triton.cdiv(inputs, 512), early=512, depth=0, stages=1)
         if programs(tokens) <= card:
             return _Tiling(tokens, parts(tokens), early=256, depth=128, stages=5)
-        if tokens <= 32:  # From here on, several programs share a processor's memory.
+        if tokens <= 32 or programs(tokens) <= 2 * card:  # Here on, several programs share a processor's memory.
             return _Tiling(tokens, 1, early=256, depth=128, stages=3)
         return _Tiling(tokens, 1, early=128, depth=64, stages=4)
     if is_small and programs(64) <= card:
