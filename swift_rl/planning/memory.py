@@ -15,9 +15,11 @@ _RUNTIME_BYTES = 2 * GIB
 _LEAST_WORKSPACE_BYTES = 3 * GIB
 _USABLE_SHARE = 0.92
 _FULL_SPEED_TOKENS = 8192
-"""A pack of this size keeps a GPU busy."""
+"""A pack of this size keeps a GPU nearly busy."""
 _MOST_TOKENS = 16384
 _FEWEST_TOKENS = 1024
+_AMPLE_CACHE = 16
+"""Times the engine's weights. Decoding then mostly reads the cache, so a larger batch is hardly faster."""
 _KEPT_LOGITS_SHARE = 0.25
 """Of what is left beside a full pack."""
 _CPU_PACK_TOKENS = 2048
@@ -111,10 +113,10 @@ def plan_memory(
 
     if config.colocates:
         size = replace(size, engine_workspace=max(2 * size.engine_workspace, _LEAST_WORKSPACE_BYTES))
-    full_speed = math.ceil(_FULL_SPEED_TOKENS * size.activations_per_token / _USABLE_SHARE)
     share = flags.vllm_gpu_memory_utilization
 
-    def room(level: int, model: bool, optimizer: bool, kv: int, activations: int) -> dict[str, int]:
+    def room(level: int, model: bool, optimizer: bool, kv: int, pack_tokens: int) -> dict[str, int]:
+        activations = math.ceil(pack_tokens * size.activations_per_token / _USABLE_SHARE)
         phases = _holdings(config, size, level, model, optimizer, kv, activations)
         return {phase: device_bytes - sum(items.values()) for phase, items in phases.items()}
 
@@ -125,15 +127,15 @@ def plan_memory(
         _choices(flags.offload_optimizer, (False, True)),
     )
     for level, model, optimizer in choices if config.rolls_out else [(0, False, False)]:
-        left = room(level, model, optimizer, 0, full_speed)
+        left = room(level, model, optimizer, 0, _FULL_SPEED_TOKENS)
         kv_room = left["rollout"] if level else min(left.values())
         kv = _kv_of_share(size, share, total_bytes or device_bytes) if share else max(least_kv, min(most_kv, kv_room))
         # Few completions reach the cap, so half of the worst case seldom makes a request wait.
         if left["sync"] >= 0 and kv <= kv_room and (share or kv >= most_kv / 2):
             break
-    if not (level or share):  # What an awake cache has beyond that half gains less than larger packs do.
-        beside_largest = room(level, model, optimizer, 0, full_speed * _MOST_TOKENS // _FULL_SPEED_TOKENS)["training"]
-        kv = min(kv, max(beside_largest, most_kv // 2, least_kv))
+    if not (level or share):  # Beyond that half, an ample cache gains less than larger packs do.
+        left = room(level, model, optimizer, 0, config.trainer.max_tokens_per_pack or _MOST_TOKENS)
+        kv = min(kv, max(left["training"], most_kv // 2, _AMPLE_CACHE * size.engine_weights, least_kv))
     fitting = int(_USABLE_SHARE * room(level, model, optimizer, kv, 0)["training"] / size.activations_per_token)
     tokens = min(max(fitting, _FEWEST_TOKENS), _MOST_TOKENS)
     return _with_kept_logits(plan(level, model, optimizer, None if share else kv, tokens, fitting), size)

@@ -13,10 +13,12 @@ from tests.command import runs
 from tests.server.servers import PLUGINS
 from tests.trainers import steps
 
+THRESHOLD = 1.05
 FLAGS = steps.GRADIENT_PROBE | {
     "external_plugins": [runs.PLUGINS / "rewards_3x.py", runs.PLUGINS / "faults.py", PLUGINS / "spy.py"],
     "temperature": steps.TEMPERATURE,
     "epsilon_high": steps.HIGH_CLIP,
+    "rollout_importance_sampling_threshold": THRESHOLD,
     "beta": 0,
     "save_steps": 1,
     "lr": 3e-3,
@@ -42,7 +44,18 @@ def gradient(run, step):
     return {name: matrix.squeeze(1) for name, matrix in moments.items()}
 
 
-def plain_gradient(model, seen):
+def weighted_loss(model, seen):
+    """The policy gradient, with each token weighed by how much likelier it has become since it was sampled."""
+    losses, weights = [], []
+    for each in seen:
+        new = tiny.plain_logprobs(model, each["prompt"], each["tokens"], steps.TEMPERATURE, steps.BANNED)
+        weights.append((new.detach() - torch.tensor(each["logprobs"])).exp())
+        losses.append(-each["advantage"] * (weights[-1].clamp(max=THRESHOLD) * new).mean())
+    assert torch.cat(weights).min() < 0.99 and torch.cat(weights).max() > THRESHOLD
+    return torch.stack(losses).mean()
+
+
+def clipped_loss(model, seen):
     """Against the probabilities with which the tokens were sampled."""
     samples = [
         Sample(
@@ -53,7 +66,7 @@ def plain_gradient(model, seen):
         )
         for each in seen
     ]
-    return steps.plain_gradient(model, steps.plain_loss(model, samples))
+    return steps.plain_loss(model, samples)
 
 
 @torch.no_grad()
@@ -68,7 +81,7 @@ def writers(models, sample):
     return [sample["versions"][index] for index in gaps.argmin(0)]
 
 
-def assert_sound(run, model, bound):
+def assert_sound(run, model, bound, loss=weighted_loss):
     """Every token has the log-probability of its own weights, and the last gradient corrects for those."""
     models = [tiny.load_plain(folder) for folder in (model, *map(run.checkpoint, range(1, len(run.samples))))]
     for version, samples in run.samples.items():
@@ -77,7 +90,8 @@ def assert_sound(run, model, bound):
             assert version - bound <= sample["versions"][0] and sample["finish_reason"] != "timeout"
     last = max(run.samples)
     assert any(sample["versions"][0] < last for sample in run.samples[last])
-    steps.assert_same_tensors(gradient(run, last + 1), plain_gradient(models[last], run.samples[last]), 1e-3)
+    expected = steps.plain_gradient(models[last], loss(models[last], run.samples[last]))
+    steps.assert_same_tensors(gradient(run, last + 1), expected, 1e-3)
 
 
 def trained_rows(*sample_lists):

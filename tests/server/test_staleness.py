@@ -7,7 +7,7 @@ import pytest
 
 from tests import tiny
 from tests.command.runs import tensors, without_clocks
-from tests.server.spying import assert_sound, save_rows, spied, trained_rows
+from tests.server.spying import assert_sound, clipped_loss, save_rows, spied, trained_rows
 
 pytestmark = pytest.mark.slow
 
@@ -30,6 +30,11 @@ def test_tokens_and_gradient_are_those_of_plain_transformers(unbroken, model):
     assert_sound(unbroken, model, bound=2)
     assert any(len(sample["versions"]) > 1 for samples in unbroken.samples.values() for sample in samples)
     assert max(unbroken.column("guard/logprob_gap")) < 1e-4
+
+
+def test_without_importance_weights_the_clipped_ratio_corrects(megatron, flags, model, tmp_path):
+    run = spied(megatron, tmp_path / "seen", **flags | {"rollout_importance_sampling_mode": "none", "train_iters": 3})
+    assert_sound(run.expect(0), model, bound=2, loss=clipped_loss)
 
 
 def test_every_prompt_is_trained_once_and_staleness_is_logged(unbroken):

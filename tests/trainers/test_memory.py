@@ -93,6 +93,22 @@ def test_a_1_5b_model_stays_resident_with_full_packs(small):
     assert 8192 <= chosen.pack.tokens <= chosen.recompute_above
 
 
+def test_only_an_ample_cache_gives_up_to_half_of_its_worst_case_to_full_packs(small):
+    def gib_and_pack(free, context=16384, **flags):
+        _, chosen = plan(small, context=context, free=free * GIB, **flags)
+        assert chosen.sleep_level == 0
+        return chosen.kv_cache_bytes / GIB, chosen.pack.tokens
+
+    assert gib_and_pack(200) == (112, 16384)
+    gib, tokens = gib_and_pack(150)
+    assert 56 < gib < 112 and tokens >= 16383
+    gib, tokens = gib_and_pack(120)
+    assert gib == 56 and 8192 < tokens < 16000
+    assert gib_and_pack(120, max_tokens_per_pack=4096)[0] > 60
+    gib, tokens = gib_and_pack(90, context=4096)
+    assert gib == 28 and tokens < 16000
+
+
 def test_a_3b_model_with_long_sequences_sleeps_and_recomputes_them(large):
     size, chosen = plan(large, context=8192, global_batch_size=64)
     assert settings(chosen) == (2, False, False)

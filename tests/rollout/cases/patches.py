@@ -19,6 +19,7 @@ from vllm.model_executor.models.registry import _VLLM_MODELS
 from vllm.model_executor.models.transformers.base import Base
 from vllm.sampling_params import SamplingType
 from vllm.v1.core.sched.async_scheduler import AsyncScheduler
+from vllm.v1.engine.core import EngineCore
 from vllm.v1.engine.core_client import InprocClient
 from vllm.v1.outputs import LogprobsLists, LogprobsTensors
 from vllm.v1.request import Request
@@ -27,6 +28,7 @@ from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.input_batch import InputBatch
 from vllm.v1.worker.gpu.model_runner import ExecuteModelState, GPUModelRunner
 from vllm.v1.worker.gpu.model_states.default import DefaultModelState
+from vllm.v1.worker.gpu.sample import logprob
 from vllm.v1.worker.gpu.sample.output import SamplerOutput
 from vllm.v1.worker.gpu.sample.sampler import Sampler
 from vllm.v1.worker.gpu.states import RequestState
@@ -97,6 +99,16 @@ def test_bursts_rely_on_repeating_all_that_a_step_prepares():
     prepared = {name for name in calls(GPUModelRunner.execute_model) if name.startswith("model_state.")}
     repeated = "preprocess_state prepare_attn prepare_inputs_embeds prepare_inputs dummy_inputs_embeds"
     assert prepared == {f"model_state.{name}" for name in repeated.split()}
+
+
+def test_our_logprobs_rely_on_a_function_that_vllm_looks_up_in_its_module():
+    assert list(inspect.signature(logprob.compute_token_logprobs).parameters) == ["logits", "token_ids"]
+    assert "compute_token_logprobs(logits, logprob_token_ids)" in inspect.getsource(logprob.compute_topk_scores)
+    assert "compute_topk_scores(" in inspect.getsource(Sampler.__call__)
+
+
+def test_landing_relies_on_how_vllm_decides_to_schedule():
+    assert "self.scheduler.should_schedule()" in inspect.getsource(EngineCore.step_with_batch_queue)
 
 
 def test_our_draw_relies_on_the_last_stage_of_vllms_sampler():
