@@ -175,6 +175,8 @@ class Sample:
     ref_logprobs: Floats | None = None
     policy_versions: tuple[int, ...] = field(default=(), kw_only=True)
     """Of the weights that wrote the completion, in order. A dataset's completion has none."""
+    is_stale: bool = field(default=False, kw_only=True)
+    """Whether its group began in an earlier rollout. Versions cannot say, since they may start again at a resume."""
     weights: Floats | None = field(default=None, kw_only=True)
     """Of the tokens of a dataset's completion."""
     teacher_view: "Sample | None" = field(default=None, kw_only=True)

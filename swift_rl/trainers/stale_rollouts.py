@@ -144,15 +144,10 @@ class StaleRollouts(Rollouts):
         return [probes[index] for index in range(len(probed))]
 
     def _samples(self, group: Group, step: int) -> list[Sample]:
-        samples = [
-            Sample(group.prompt, completion, policy_versions=versions)
+        return [
+            Sample(group.prompt, completion, policy_versions=versions, is_stale=self._age(group, step) > 0)
             for completion, versions in zip(group.completions, group.policy_versions, strict=True)
         ]
-        # Versions may start again at a resume, and steps do not.
-        is_uncorrected = self._age(group, step) and self.config.grpo.rollout_importance_sampling_mode is None
-        for sample in samples if is_uncorrected else ():
-            sample.old_logprobs = sample.completion.logprobs
-        return samples
 
     def _age(self, group: Group, step: int) -> int:
         """In rollouts."""

@@ -7,7 +7,8 @@ import pytest
 
 from tests import tiny
 from tests.command.runs import tensors, without_clocks
-from tests.server.spying import assert_sound, clipped_loss, save_rows, spied, trained_rows
+from tests.server.spying import assert_sound, clipped_loss, gradient, save_rows, spied, trained_rows
+from tests.trainers import steps
 
 pytestmark = pytest.mark.slow
 
@@ -61,6 +62,16 @@ def test_every_prompt_is_trained_once_across_a_resume_with(changes, megatron, fl
     assert trained_rows(unbroken.samples[0], unbroken.samples[1], *run.samples.values()) == EVERY_ROW
     assert max(run.column("staleness/max")) == (flags | changes)["max_staleness"]
     assert max(run.column("completions/max_length")) <= (flags | changes)["max_completion_length"]
+
+
+def test_the_rest_of_a_stale_rollout_is_corrected_after_a_resume_without_staleness(megatron, flags, tmp_path):
+    flags = flags | {"steps_per_generation": 2, "global_batch_size": 8, "train_iters": 4}
+    first = spied(megatron, tmp_path / "first", **flags).expect(0)
+    changes = {"max_staleness": 0, "resume_from_checkpoint": first.checkpoint(3)}
+    run = spied(megatron, tmp_path / "seen", **flags | changes).expect(0)
+    (seen,), plain = run.samples.values(), tiny.load_plain(first.checkpoint(3))
+    assert any(sample["versions"][0] == 0 for sample in seen)
+    steps.assert_same_tensors(gradient(run, 4), steps.plain_gradient(plain, clipped_loss(plain, seen)), 1e-3)
 
 
 def test_lost_groups_are_named(megatron, flags, unbroken, tmp_path):

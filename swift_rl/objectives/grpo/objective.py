@@ -80,8 +80,8 @@ class Grpo:
     def _note_stale(self, samples: Iterable[Sample], version: int) -> None:
         """Without importance weights, a stale sample's old policy must be the engine's, or its ratio would be 1."""
         for sample in samples:
-            is_stale = set(sample.policy_versions) - {version} and len(sample.completion.token_ids)
-            if not is_stale or sample.old_logprobs is not None:
+            is_unnoticed = sample.old_logprobs is None and set(sample.policy_versions) - {version}
+            if not (sample.is_stale or is_unnoticed) or not len(sample.completion.token_ids):
                 continue
             if sample.completion.logprobs is None:
                 raise SwiftRLError(
