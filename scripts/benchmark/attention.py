@@ -54,6 +54,8 @@ def packs() -> dict[str, Pack]:
 
 
 def main() -> None:
+    if not torch.cuda.is_available():
+        raise SystemExit("This comparison needs a GPU")
     print(torch.cuda.get_device_name())
     for name, pack in packs().items():
         ours = milliseconds(pack)

@@ -15,6 +15,7 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -186,7 +187,8 @@ def measure(
     if result["caches"] == "cold" and not result["steps"]:
         shutil.rmtree(caches)  # Half filled, they would make the next run neither cold nor warm.
     if len(result["steps"]) < steps:
-        print(f"{out.name} ended after {len(result['steps'])} of {steps} steps:", file=sys.stderr)
+        how = "reached --timeout" if running else "ended"
+        print(f"{out.name} {how} after {len(result['steps'])} of {steps} steps; from {console.name}:", file=sys.stderr)
         print((out / "console.txt").read_text()[-2500:], file=sys.stderr)
     return result
 
@@ -251,11 +253,13 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("runs", nargs="*", metavar="RUN", type=parse_run, help=f"contenders: {[*CONTENDERS]}")
     parser.add_argument("--scratch", type=Path, required=True, help="a folder for models, logs and results")
-    parser.add_argument("--smollm", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="its folder or hub id")
-    parser.add_argument("--smolvlm", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="the same, for `counting`")
+    parser.add_argument("--smollm", help="a folder or hub id, in place of the workload's own SmolLM2")
+    parser.add_argument("--smolvlm", default="HuggingFaceTB/SmolVLM-256M-Instruct", help="the model of `counting`")
     parser.add_argument("--memory_gib", type=float, help="leave only this much of the GPU's memory free")
     parser.add_argument("--timeout", type=float, default=900, help="seconds for each run")
-    parser.add_argument("--tiny", action="store_true", help="shrink the random models, to try this script on a CPU")
+    parser.add_argument(
+        "--tiny", action="store_true", help="shrink the steps and random models, to try this script on a CPU"
+    )
     parser.add_argument("--accuracy", type=float, default=0.7, help="report the time to this reward, on real weights")
     parser.add_argument("--peer_python", default=sys.executable, help="the interpreter that has TRL or ms-swift")
     parser.add_argument("--swift_attention", default="flash", help="its --attention_backend; `fused` is cuDNN's")
@@ -267,7 +271,7 @@ def main() -> int:
     os.environ.update(MASTER_ADDR="127.0.0.1", WANDB_MODE="disabled")
     scratch = arguments.scratch.resolve()
     scratch.mkdir(parents=True, exist_ok=True)
-    smollm, results_file = resolve_model(arguments.smollm, ModelConfig()), scratch / "results.json"
+    results_file = scratch / ("tiny-results.json" if arguments.tiny else "results.json")
     results = json.loads(results_file.read_text()) if results_file.exists() else {}
 
     complete = True
@@ -275,7 +279,10 @@ def main() -> int:
         if name == "counting":
             model, data = prepare_counting(resolve_model(arguments.smolvlm, ModelConfig()), scratch)
         else:
+            smollm = resolve_model(arguments.smollm or WORKLOADS[name].smollm, ModelConfig())
             model, data = prepare(name, smollm, scratch, arguments.tiny)
+        if arguments.tiny:
+            WORKLOADS[name] = replace(WORKLOADS[name], prompts=2, cap=16)
         out = scratch / f"{name}.{contender}"
         shutil.rmtree(out, ignore_errors=True)
         out.mkdir()
@@ -295,7 +302,7 @@ def main() -> int:
         torch.cuda.empty_cache()
         complete &= len(result["steps"]) == steps
         results_file.write_text(json.dumps(results))
-    print(torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU")
+    print((torch.cuda.get_device_name() if torch.cuda.is_available() else "CPU") + ", with --tiny" * arguments.tiny)
     print_table(results, arguments.accuracy)
     return 0 if complete else 1
 

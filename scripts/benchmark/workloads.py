@@ -56,6 +56,8 @@ class Workload:
     """The side of each prompt's picture, in pixels."""
     digits: int = 2
     """Of the numbers that a model with its real weights adds."""
+    smollm: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """That model. A shape takes its tokenizer."""
 
 
 WORKLOADS = {
@@ -63,7 +65,16 @@ WORKLOADS = {
     "reason": Workload("1.7B", 16, cap=4096, context=4608, words=(64, 192), mean_length=1024, group=16, beta=0.001),
     "hybrid": Workload("Qwen3.5-2B", prompts=32, cap=1024, context=2048, words=(128, 320), mean_length=300),
     "sums": Workload(None, prompts=16, cap=64, context=2048, learning_rate=1e-5, reward="last_number"),
-    "hundreds": Workload(None, prompts=16, cap=256, context=512, learning_rate=1e-5, reward="last_number", digits=3),
+    "hundreds": Workload(
+        None,
+        prompts=16,
+        cap=256,
+        context=512,
+        learning_rate=1e-5,
+        reward="last_number",
+        digits=3,
+        smollm="HuggingFaceTB/SmolLM2-360M-Instruct",
+    ),
     "long": Workload("1.5B", prompts=32, cap=256, context=2560, words=(2048 - _TEMPLATE_TOKENS,) * 2, mean_length=64),
     "memory": Workload("3B", prompts=2, cap=256, context=8448, words=(7936 - _TEMPLATE_TOKENS,) * 2),
     "large": Workload("7B", prompts=16, cap=512, context=2048, words=(128, 320), mean_length=300),
@@ -100,7 +111,7 @@ def prepare(name: str, smollm: Path, scratch: Path, tiny: bool) -> tuple[Path, P
     if tiny:
         shape = f"tiny-{shape}" if f"tiny-{shape}" in _SHAPES else "tiny"
     vocabulary = _SHAPES[shape].get("vocab_size", _VOCABULARY)
-    weights, model = scratch / shape, scratch / name
+    weights, model = scratch / shape, scratch / (f"tiny-{name}" if tiny else name)
     if not weights.exists():
         (_write_vision_model if workload.picture else _write_text_model)(weights)
         _write_tokenizer(weights, smollm, vocabulary)

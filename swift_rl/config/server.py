@@ -140,4 +140,6 @@ def server_flags() -> set[str]:
 
 
 def settle_for_server(given: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    if given.get("dry_run"):  # Set aside, it would start the very server that it is meant to spare.
+        raise UsageError("--dry_run: a server has none; give it to the trainer, which then needs no server")
     yield from set_aside(given, given.keys() - server_flags(), "not used: the trainer decides that, not the server")

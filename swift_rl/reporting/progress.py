@@ -6,8 +6,8 @@ from typing import Any, TextIO
 from swift_rl.reporting.console import Bar
 from swift_rl.reporting.sink import Metrics, Pace, Sink, format_duration
 
-_HEADLINES = ("reward", "completions/mean_length", "rewards/accuracies", "teacher_kl")
-_LABELS = {"completions/mean_length": "length", "rewards/accuracies": "accuracy"}
+_HEADLINES = ("reward", "completions/mean_length", "rewards/accuracies", "teacher_kl", "staleness/mean")
+_LABELS = {"completions/mean_length": "length", "rewards/accuracies": "accuracy", "staleness/mean": "staleness"}
 
 
 class ProgressLines(Sink):

@@ -41,7 +41,11 @@ class Loop:
     def __post_init__(self) -> None:
         pending = self.progress.pending
         if pending.total % self._samples_per_step or not self.policy.can_train_on(pending):
-            logger.warning("The rest of the checkpoint's rollout does not fit the new flags, so a new one is drawn")
+            logger.warning(
+                "The rest of the checkpoint's rollout does not fit the new flags, so a new one is drawn; "
+                "its %d samples are not trained on",
+                pending.total,
+            )
             self.progress.pending = Share()
 
     def run(self) -> bool:

@@ -33,6 +33,14 @@ def test_a_bad_run_is_refused_before_any_starts(benchmark, run, message, tmp_pat
     assert not list(tmp_path.iterdir())
 
 
+def test_a_tiny_model_never_stands_in_for_the_full_one(benchmark, tmp_path):
+    for shape in ("tiny", "1.5B"):
+        (tmp_path / shape).mkdir()
+        (tmp_path / shape / "config.json").write_text(shape)
+    models = [benchmark["prepare"]("ragged", tmp_path, tmp_path, tiny)[0] for tiny in (True, False)]
+    assert [(model / "config.json").read_text() for model in models] == ["tiny", "1.5B"]
+
+
 def test_caches_are_warm_only_after_a_run_that_took_a_step(benchmark, tmp_path):
     def caches_of(code):
         return benchmark["measure"](["-c", code], tmp_path, tmp_path / "caches", steps=1, timeout=30)["caches"]

@@ -48,6 +48,11 @@ def test_mistakes(flags, cause):
         check_launch(parse(flags), 1)
 
 
+def test_a_dry_run_starts_no_server():
+    with pytest.raises(UsageError, match="--dry_run: a server has none"):
+        parse_server(["--model", "org/tiny", "--dry_run", "true"])
+
+
 def test_staleness():
     given = ["", "--async_generate", "--async_generate --max_staleness 3"]
     assert [parse(flags).generation.max_staleness for flags in given] == [0, 1, 3]

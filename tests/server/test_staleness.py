@@ -74,6 +74,16 @@ def test_the_rest_of_a_stale_rollout_is_corrected_after_a_resume_without_stalene
     steps.assert_same_tensors(gradient(run, 4), steps.plain_gradient(plain, clipped_loss(plain, seen)), 1e-3)
 
 
+def test_turning_staleness_on_in_the_middle_of_a_rollout_loses_no_prompt(megatron, flags, tmp_path):
+    flags = flags | {"steps_per_generation": 2, "global_batch_size": 8, "train_iters": 4, "dataset_shuffle": False}
+    first = spied(megatron, tmp_path / "first", **flags | {"max_staleness": 0, "train_iters": 2}).expect(0)
+    run = spied(megatron, tmp_path / "seen", **flags, resume_from_checkpoint=first.checkpoint(1)).expect(0)
+    assert [sample["tokens"] for sample in run.samples[1]] == [sample["tokens"] for sample in first.samples[1]]
+    assert trained_rows(*first.samples.values(), run.samples[2], run.samples[3]) == EVERY_ROW[:32]
+    steps.assert_same_tensors(gradient(run, 2), gradient(first, 2), 1e-5)
+    assert "staleness" in run.console
+
+
 def test_lost_groups_are_named(megatron, flags, unbroken, tmp_path):
     damaged = shutil.copytree(unbroken.checkpoint(2), tmp_path / "checkpoint-2")
     shutil.rmtree(damaged / "iter_0000002/unfinished")
