@@ -91,7 +91,7 @@ def _join(parts, masses, out, rows, stretches, width: tl.constexpr, most: tl.con
     inside, at, channel = (row < rows) & (stretch < stretches), row * stretches + stretch, tl.arange(0, width)
     release()
     wait()
-    mass = tl.load(masses + at, inside, -2e30)
+    mass = tl.load(masses + at, inside, -2e30)  # Less than an empty stretch's.
     part = tl.load(parts + at[:, :, None] * width + channel, inside[:, :, None], 0.0)
     share = tl.exp2(mass - tl.max(mass, 1, keep_dims=True))
     joined = tl.sum(part * share[:, :, None], 1) / tl.sum(share, 1, keep_dims=True)
