@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Callable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import TextIO
@@ -146,6 +146,9 @@ def assemble(
 
 def _with_samples(progress: Progress, checkpoint: Checkpoint, job: Job, world: World) -> Progress:
     progress.pending = read_pending(checkpoint, world)
+    for sample in progress.pending if job.config.generation.max_staleness else ():
+        if sample.completion.logprobs is None:  # Saved without staleness, so its old policy wrote it.
+            sample.completion = replace(sample.completion, logprobs=sample.old_logprobs)
     progress.unfinished = read_unfinished(checkpoint, world, job.prompts.again)
     return progress
 

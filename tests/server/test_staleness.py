@@ -1,5 +1,6 @@
 """Colocated rollouts with stale samples, through the command."""
 
+import re
 import shutil
 
 import numpy as np
@@ -81,7 +82,7 @@ def test_turning_staleness_on_in_the_middle_of_a_rollout_loses_no_prompt(megatro
     assert [sample["tokens"] for sample in run.samples[1]] == [sample["tokens"] for sample in first.samples[1]]
     assert trained_rows(*first.samples.values(), run.samples[2], run.samples[3]) == EVERY_ROW[:32]
     steps.assert_same_tensors(gradient(run, 2), gradient(first, 2), 1e-5)
-    assert "staleness" in run.console
+    assert re.search(r"step 3/4: .*, staleness \d", run.console)
 
 
 def test_lost_groups_are_named(megatron, flags, unbroken, tmp_path):

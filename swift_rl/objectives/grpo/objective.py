@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -51,9 +50,8 @@ class Grpo:
         )
 
     def accepts(self, samples: Iterable[Sample]) -> bool:
-        needs_engines = self.needs_engine_logprobs and not self._config.generation.max_staleness
         return not any(
-            (needs_engines and sample.completion.logprobs is None)
+            (self.needs_engine_logprobs and sample.completion.logprobs is None)
             or (self._config.teacher.enabled and sample.teacher_logprobs is None)
             for sample in samples
         )
@@ -61,9 +59,6 @@ class Grpo:
     def start_step(self, samples: Share[Sample], policy: Scoring) -> StepObjective:
         config = self._config
         self._note_stale(samples, policy.version)
-        for sample in samples if config.generation.max_staleness else ():
-            if sample.completion.logprobs is None:  # Saved without staleness, so its old policy wrote it.
-                sample.completion = replace(sample.completion, logprobs=sample.old_logprobs)
         step = StepObjective(
             samples,
             config.grpo,
