@@ -113,7 +113,7 @@ def _launch(x: Tensor, weight: Tensor, tiling: _Tiling, dtype: torch.dtype) -> T
 
 
 def _tiling(x: Tensor, weight: Tensor, may_part: bool) -> _Tiling | None:
-    """None where cuBLAS is faster. The rules come from timing the shapes of models from 135M to 8B on an H200."""
+    """None where cuBLAS is faster. The rules come from timing the shapes of models from 360M to 8B on an H200."""
     (outputs, inputs), card, is_small = weight.shape, processors(x.device), weight.nbytes <= _SMALL_BYTES
 
     def programs(tokens: int, rows: int = 64) -> int:
