@@ -1,5 +1,8 @@
 """The decoding kernels against plain PyTorch: in bfloat16 on a Hopper GPU, or in float32 in Triton's interpreter."""
 
+from itertools import pairwise
+
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import rms_norm, silu
@@ -87,7 +90,7 @@ def test_split_heads(decoding, heads, has_bias, has_norms, sections, axes):
         assert written.isfinite().sum() == expected[real].numel()
 
 
-@pytest.mark.parametrize(("heads", "key_heads", "width"), [(12, 2, 128), (3, 3, 64), (20, 1, 32)])
+@pytest.mark.parametrize(("heads", "key_heads", "width"), [(12, 2, 128), (3, 3, 64), (20, 1, 32), (16, 8, 128)])
 @pytest.mark.parametrize("copies", [1] if INTERPRETED else [1, 10, 30, 200])
 @pytest.mark.parametrize("stretches", [None, 1, 2])
 def test_attend(decoding, heads, key_heads, width, copies, stretches):
@@ -101,8 +104,26 @@ def test_attend(decoding, heads, key_heads, width, copies, stretches):
         keys, values = pair.float().repeat_interleave(heads // key_heads, dim=2)
         weights = (0.2 * torch.einsum("hc,thc->ht", queries[request].float(), keys)).softmax(1)
         exact[request] = torch.einsum("ht,thc->hc", weights, values)
-    found = decoding.attend(queries, cache, 0.2, stretches and decoding.attention.Tiling(32, 5, 1, stretches))
+    tiling = stretches and decoding.stretches.Tiling(32, 5, 1, stretches * len(lengths), 4)
+    cuts = decoding.cut(cache.lengths, key_heads, tiling)
+    found = decoding.attend(queries.clone(), cache, 0.2, cuts)  # The copy is a kernel that waits for the cuts.
     assert_rounds_to(found, exact.flatten(1), atol=1e-5 if INTERPRETED else 2**-6)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_stretches_cover_each_request_and_none_could_be_shorter(decoding, seed):
+    random = np.random.default_rng(seed)
+    lengths = (random.lognormal(5, 1.5, random.choice([1, 7, 100, 600])) * (random.random() < 0.9)).astype(int)
+    tiling = decoding.stretches.Tiling(32, 5, 1, int(len(lengths) * random.choice([1, 1.3, 2, 9])), 8)
+    _, spans, bounds = decoding.cut(torch.tensor(lengths, dtype=torch.int32, device=DEVICE), 2, tiling)
+    spans, bounds = spans.cpu().numpy(), bounds.tolist()
+    for request, (first, last) in enumerate(pairwise(bounds)):
+        owners, starts, ends = spans[first:last].T.tolist()
+        assert 1 <= last - first <= 8 and set(owners) == {request} and [0, *ends] == [*starts, lengths[request]]
+    assert bounds[0] == 0 and bounds[-1] <= len(spans) and not spans[bounds[-1] :].any()
+    if shorter := max(np.diff(spans[:, 1:]).max() - 1, 0) // 32 * 32:
+        needed = np.maximum(-(-lengths // shorter), 1)
+        assert needed.sum() > len(spans) or needed.max() > 8
 
 
 @pytest.mark.parametrize("varied", ["seeds", "positions"])
@@ -151,12 +172,12 @@ def test_no_kernel_of_a_chain_reads_or_writes_before_its_turn(decoding):
     start = normal(1, tokens, width)
 
     def layers(then):
-        parts, residual = start, None
+        parts, residual, cuts = start, None, then(decoding.cut(cache.lengths, cache.keys.shape[2]))
         for _ in range(8):
             hidden, residual = then(decoding.add_and_norm(parts, residual, scale, 1e-6))
             parts = then(decoding.product_parts(hidden, qkv))
             hidden = then(decoding.split_heads(parts, None, decoding.HeadNorms(), rope, positions, cache))
-            parts = then(decoding.product_parts(then(decoding.attend(hidden, cache, 0.1)), out))
+            parts = then(decoding.product_parts(then(decoding.attend(hidden, cache, 0.1, cuts)), out))
             hidden, residual = then(decoding.add_and_norm(parts, residual, scale, 1e-6))
             parts = then(decoding.product_parts(then(decoding.gated_product(hidden, gate_up)), down))
         return parts

@@ -45,5 +45,5 @@ def test_a_step_of_qwen_1_5b_fits_a_processors_memory(built, requests):
     decoding.add_and_norm(decoding.product_parts(empty(requests, 8960), empty(1536, 8960)), hidden, scale, 1e-6)
     decoding.draw(hidden, counting, counting.float(), counting, counting)
     decoding.logprobs_of(hidden, counting)
-    assert {"_product", "_attend", "_score"} <= {kernel.name for kernel in built}
+    assert {"_product", "_cut", "_attend", "_join", "_score"} <= {kernel.name for kernel in built}
     assert max(kernel.metadata.shared for kernel in built) <= SHARED_BYTES

@@ -10,13 +10,16 @@ from swift_rl.kernels.decoding.heads import HeadNorms, Rope, split_heads
 from swift_rl.kernels.decoding.linear import gated_product, product_parts
 from swift_rl.kernels.decoding.norm import add_and_norm
 from swift_rl.kernels.decoding.sampling import draw, logprobs_of
+from swift_rl.kernels.decoding.stretches import Stretches, cut
 
 __all__ = [
     "HeadNorms",
     "PagedCache",
     "Rope",
+    "Stretches",
     "add_and_norm",
     "attend",
+    "cut",
     "draw",
     "gated_product",
     "logprobs_of",

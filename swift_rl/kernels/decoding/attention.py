@@ -1,4 +1,4 @@
-"""One query of each request attends to a paged KV cache. Requests are cut into stretches, to fill the card."""
+"""One query of each request attends to a paged KV cache, a stretch of it in each program."""
 
 # mypy: disable-error-code="no-untyped-def"
 # ruff: noqa: ANN001, ANN202  (Triton gives annotations a meaning of its own)
@@ -11,9 +11,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from swift_rl.kernels.decoding.chain import processors, release, wait
-
-_MOST_STRETCHES = 32
+from swift_rl.kernels.decoding.chain import release, wait
+from swift_rl.kernels.decoding.stretches import Stretches, cut
 
 
 class PagedCache(NamedTuple):
@@ -28,21 +27,13 @@ class PagedCache(NamedTuple):
     """Where each new token goes, or -1."""
 
 
-class Tiling(NamedTuple):
-    tokens: int
-    stages: int
-    """Of the pipeline. The blocks' numbers take half of them, so 5 has two tiles under way."""
-    warps: int
-    stretches: int
-
-
 @triton.jit
 def _attend(
     queries,
     keys,
     values,
     blocks,
-    lengths,
+    spans,
     out,
     masses,
     scale,
@@ -56,10 +47,13 @@ def _attend(
     rows: tl.constexpr,
     tile: tl.constexpr,
 ):
-    head, stretch, request = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    length, stretches = tl.load(lengths + request), tl.num_programs(1)
-    size = tl.cdiv(length, stretches * tile) * tile
-    start, end = stretch * size, tl.minimum((stretch + 1) * size, length)
+    head, stretch = tl.program_id(0), tl.program_id(1)
+    request, start, end = (
+        tl.load(spans + 3 * stretch),
+        tl.load(spans + 3 * stretch + 1),
+        tl.load(spans + 3 * stretch + 2),
+    )
+    start = tl.multiple_of(start, tile)
     member, channel = tl.arange(0, rows), tl.arange(0, width)[None, :]
     row, is_member = (request * tl.num_programs(0) + head) * group + member, member < group
     wait()
@@ -79,64 +73,54 @@ def _attend(
         weights, shrink = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         mixed = tl.dot(weights.to(value.dtype), value, mixed * shrink[:, None])
         peak, mass = new_peak, mass * shrink + tl.sum(weights, 1)
-    mass, row = tl.maximum(mass, 1.0), row * stretches + stretch  # It is below 1 only without any token.
+    mass = tl.maximum(mass, 1.0)  # It is below 1 only without any token.
+    row = (stretch * tl.num_programs(0) + head) * group + member
     tl.store(out + row[:, None] * width + channel, mixed / mass[:, None], is_member[:, None])
     if masses is not None:
         tl.store(masses + row, peak + tl.log2(mass), is_member)
 
 
-@triton.jit(do_not_specialize=["rows", "stretches"])
-def _join(parts, masses, out, rows, stretches, width: tl.constexpr, most: tl.constexpr, at_once: tl.constexpr):
-    row, stretch = tl.program_id(0) * at_once + tl.arange(0, at_once)[:, None], tl.arange(0, most)[None, :]
-    inside, at, channel = (row < rows) & (stretch < stretches), row * stretches + stretch, tl.arange(0, width)
+@triton.jit
+def _join(
+    parts, masses, bounds, out, heads: tl.constexpr, width: tl.constexpr, most: tl.constexpr, at_once: tl.constexpr
+):
+    request, head = tl.program_id(0), tl.program_id(1) * at_once + tl.arange(0, at_once)[:, None]
+    stretch, channel = tl.load(bounds + request) + tl.arange(0, most)[None, :], tl.arange(0, width)
+    inside, at = (head < heads) & (stretch < tl.load(bounds + request + 1)), stretch * heads + head
     release()
     wait()
     mass = tl.load(masses + at, inside, -2e30)  # Less than an empty stretch's.
     part = tl.load(parts + at[:, :, None] * width + channel, inside[:, :, None], 0.0)
     share = tl.exp2(mass - tl.max(mass, 1, keep_dims=True))
     joined = tl.sum(part * share[:, :, None], 1) / tl.sum(share, 1, keep_dims=True)
-    tl.store(out + row * width + channel, joined, row < rows)
+    tl.store(out + (request * heads + head) * width + channel, joined, head < heads)
 
 
-def _tiling(pairs: int, device: torch.device) -> Tiling:
-    """For so many pairs of a request and a key head. The rules come from timings on an H200.
+def attend(queries: Tensor, cache: PagedCache, scale: float, stretches: Stretches | None = None) -> Tensor:
+    """[requests, heads x width]. The cache already holds the new tokens.
 
-    Programs that start after the others have ended leave most of the card idle, so all run at once or each is short.
+    `stretches` can serve all layers. They are read before the wait, so they must be cut before the layer's norm.
     """
-    card = processors(device)
-    if pairs <= 2 * card:
-        return Tiling(64, stages=7, warps=4, stretches=min(2 * card // pairs, _MOST_STRETCHES))
-    if pairs <= 3 * card:
-        return Tiling(64, stages=5, warps=4, stretches=1)
-    if pairs <= 4 * card:  # Two rounds.
-        return Tiling(64, stages=7, warps=4, stretches=1)
-    return Tiling(32, stages=5, warps=1, stretches=2)
-
-
-def attend(queries: Tensor, cache: PagedCache, scale: float, tiling: Tiling | None = None) -> Tensor:
-    """[requests, heads x width]. The cache already holds the new tokens."""
     (requests, heads, width), (_, block_size, key_heads, _) = queries.shape, cache.keys.shape
-    tiling, group = tiling or _tiling(requests * key_heads, queries.device), heads // key_heads
-    rows, stretches = requests * heads, tiling.stretches
+    (tiling, spans, bounds), group = stretches or cut(cache.lengths, key_heads), heads // key_heads
     parts = out = queries.new_empty(requests, heads * width)
     masses = None
-    if stretches > 1:
-        parts = queries.new_empty(rows, stretches, width, dtype=torch.float32)
-        masses = parts.new_empty(rows, stretches)
-    _attend[key_heads, stretches, requests](
-        *(queries, cache.keys, cache.values, cache.blocks, cache.lengths, parts, masses, scale * math.log2(math.e)),
+    if len(spans) > requests:
+        parts = queries.new_empty(len(spans), heads, width, dtype=torch.float32)
+        masses = parts.new_empty(len(spans), heads)
+    _attend[key_heads, len(spans)](
+        *(queries, cache.keys, cache.values, cache.blocks, spans, parts, masses, scale * math.log2(math.e)),
         *(cache.blocks.stride(0), *cache.keys.stride()[:3]),
         *(group, width, block_size, max(triton.next_power_of_2(group), 16), tiling.tokens),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
-        launch_pdl=True,
+        launch_pdl=stretches is not None,
     )
-    if stretches > 1:
-        most = next(size for size in (4, 8, _MOST_STRETCHES) if stretches <= size)
-        at_once = 4 if most == 4 and requests > 32 else 1
-        _join[(triton.cdiv(rows, at_once),)](
-            *(parts, masses, out, rows, stretches, width, most, at_once),
-            num_warps=max(most * at_once // 8, 1),
+    if masses is not None:
+        at_once = max(16 // tiling.most, 1)
+        _join[requests, triton.cdiv(heads, at_once)](
+            *(parts, masses, bounds, out, heads, width, tiling.most, at_once),
+            num_warps=max(tiling.most * at_once // 8, 1),
             launch_pdl=True,
         )
     return out

@@ -55,18 +55,29 @@ def fused_layers(model: nn.Module) -> list["FusedLayer"]:
     if stack is None or not all(_is_plain(layer) and _has_plain_cache(layer.self_attn.attn) for layer in stack.layers):
         return []
     # A stack that adds a picture's features between its layers needs a finished sum to add them to.
-    is_bare = _runs_one_of(stack, _STACKS)
-    return [FusedLayer(layer, hands_on_parts=is_bare and layer is not stack.layers[-1]) for layer in stack.layers]
+    is_bare, step = _runs_one_of(stack, _STACKS), _Step()
+    return [FusedLayer(layer, step, hands_on_parts=is_bare and layer is not stack.layers[-1]) for layer in stack.layers]
+
+
+class _Step:
+    """What the first layer works out for all."""
+
+    stretches: decoding.Stretches
 
 
 class FusedLayer:
-    def __init__(self, original: Any, hands_on_parts: bool) -> None:
-        self.original, self._hands_on_parts = original, hands_on_parts
+    def __init__(self, original: Any, step: _Step, hands_on_parts: bool) -> None:
+        self.original, self._step, self._hands_on_parts = original, step, hands_on_parts
 
     def __call__(self, positions: Tensor, hidden: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor]:
-        layer, mlp = self.original, self.original.mlp
+        layer, attention, mlp = self.original, self.original.self_attn, self.original.mlp
+        cache = _cache(attention)
+        if residual is None:
+            self._step.stretches = decoding.cut(cache.lengths, attention.num_kv_heads)
         hidden, residual = _add_and_norm(layer.input_layernorm, hidden, residual)
-        hidden = _row_product(layer.self_attn.o_proj, _attention(layer.self_attn, positions, hidden))
+        queries = _queries(attention, positions, hidden, cache)
+        hidden = decoding.attend(queries, cache, attention.scaling, self._step.stretches)
+        hidden = _row_product(attention.o_proj, hidden)
         hidden, residual = _add_and_norm(layer.post_attention_layernorm, hidden, residual)
         if not _runs_one_of(mlp, (LlamaMLP, Qwen3MLP)) or mlp.gate_up_proj.bias is not None:
             return mlp(hidden), residual
@@ -85,10 +96,14 @@ def _row_product(linear: Any, hidden: Tensor) -> Tensor:
     return linear(hidden)[0]
 
 
-def _attention(module: Any, positions: Tensor, hidden: Tensor) -> Tensor:
+def _cache(module: Any) -> decoding.PagedCache:
     batch, _, kv_cache, slots = get_attention_context(module.attn.layer_name)
     keys, values = kv_cache.transpose(1, 2).split(module.head_dim, dim=-1)
-    cache = decoding.PagedCache(keys, values, batch.block_table, batch.seq_lens, slots)
+    return decoding.PagedCache(keys, values, batch.block_table, batch.seq_lens, slots)
+
+
+def _queries(module: Any, positions: Tensor, hidden: Tensor, cache: decoding.PagedCache) -> Tensor:
+    """The new keys and values go to the cache."""
     norms, turning = decoding.HeadNorms(), module.rotary_emb
     if hasattr(module, "q_norm") and getattr(module, "qk_norm", True):
         norms = decoding.HeadNorms(module.q_norm.weight, module.k_norm.weight, module.q_norm.variance_epsilon)
@@ -96,8 +111,7 @@ def _attention(module: Any, positions: Tensor, hidden: Tensor) -> Tensor:
     if positions.ndim == 2:
         rope = decoding.Rope(turning.cos_sin_cache, tuple(turning.mrope_section), turning.mrope_interleaved)
     parts = decoding.product_parts(hidden, module.qkv_proj.weight)
-    queries = decoding.split_heads(parts, module.qkv_proj.bias, norms, rope, positions, cache)
-    return decoding.attend(queries, cache, module.scaling)
+    return decoding.split_heads(parts, module.qkv_proj.bias, norms, rope, positions, cache)
 
 
 def _decodes_plainly(config: Any) -> bool:

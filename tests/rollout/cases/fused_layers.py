@@ -11,7 +11,7 @@ from vllm.v1.attention.backends.flash_attn import FlashAttentionImpl, FlashAtten
 from vllm.v1.worker.gpu.cudagraph_utils import ModelCudaGraphManager
 from vllm.v1.worker.gpu.model_runner import GPUModelRunner
 
-from swift_rl.kernels.decoding import attention as attention_kernel
+from swift_rl.kernels.decoding import stretches
 from swift_rl.rollout.vllm import fused_layers
 from tests import tiny
 from tests.rollout.helpers import build
@@ -19,7 +19,7 @@ from tests.vision import models
 
 BLOCK, TOKENS = 2, 3
 PROCESSORS = 4
-"""The interpreter runs one program at a time. A real card would cut three tokens into 32 stretches, and this into 2."""
+"""The interpreter runs one program at a time, and a real card would get hundreds."""
 LLAMA_3 = {"rope_type": "llama3", "rope_theta": 100.0, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA_3 |= {"original_max_position_embeddings": 16}
 TEXT = {
@@ -50,7 +50,7 @@ def decode(engine, token_ids, positions):
         contexts = {name: (batch, None, cache, slots) for name, cache in caches.items()}
         with (
             fused_layers.standing_in(layers),
-            patch.object(attention_kernel, "processors", lambda device: PROCESSORS),
+            patch.object(stretches, "processors", lambda device: PROCESSORS),
             patch.object(fused_layers, "get_attention_context", contexts.get),
             set_forward_context(None, engine._core.config, num_tokens=requests),
         ):
