@@ -45,6 +45,7 @@ OURS = {
     "ours-unshared": ["--share_prompts=false"],
     "ours-lora": ["--tuner_type=lora"],
     "ours-stale2": ["--max_staleness=2"],
+    "ours-stale2-kept": ["--max_staleness=2", "--keep_paused_kv_cache=true"],
     "ours-fp8": ["--vllm_quantization=fp8", "--vllm_kv_cache_dtype=fp8"],
     "ours-plain-vllm": ["--vllm_decode_burst=1", "--vllm_fused_decoding=false"],
     "ours-x10": [],
@@ -111,7 +112,7 @@ def shared_flags(workload: Workload, model: Path, data: Path, steps: int, out: P
 
 def our_command(contender: str, flags: dict[str, Any]) -> list[str]:
     flags["global_batch_size"] *= 10 if contender == "ours-x10" else 1
-    flags["train_iters"] += 2 * (contender == "ours-stale2")  # Its last rollouts only finish what has begun.
+    flags["train_iters"] += 2 * contender.startswith("ours-stale2")  # Its last rollouts only finish what has begun.
     return ["-m", "swift_rl", "rlhf", *(f"--{name}={value}" for name, value in flags.items()), *OURS[contender]]
 
 

@@ -53,7 +53,10 @@ class VllmConfig(Section):
         None, "Most tokens in a prompt and its completion together.", ge=2, shown="chosen to fit"
     )
     vllm_max_num_seqs: int | None = option(
-        None, "Most completions that an engine generates at a time.", ge=1, shown="its share of a rollout"
+        None,
+        "Most completions that an engine generates at a time.",
+        ge=1,
+        shown="its share of a rollout; half as many again with --max_staleness",
     )
     vllm_enable_prefix_caching: bool = option(True, "Compute a prefix that several requests share only once.")
     vllm_enforce_eager: bool = option(False, "Run without CUDA graphs: a quicker start and slower rollouts.")

@@ -23,6 +23,8 @@ _PREFILL_TOKENS = 16384
 _ENCODER_WORKSPACE_BYTES = 5 * GIB // 2
 """For as many tokens of pictures, in an encoder of Qwen2.5-VL's size."""
 _MOST_SEQUENCES = 1024
+_STALE_ROLLOUTS = 1.5
+"""A rollout's new requests then find seats beside the paused ones, and its longest completion begins at once."""
 _BLOCK_ALIGNMENT = 64
 GRAPH_SIZE_STEP = 16
 """vLLM captures CUDA graphs for multiples of this."""
@@ -139,10 +141,11 @@ class Footprint:
         )
 
 
-def engine_sequences(config: Config, ranks: int) -> int:
-    """How many sequences an engine runs at a time."""
+def engine_sequences(config: Config, ranks: int, rollouts: float | None = None) -> int:
+    """How many sequences an engine runs at a time, or would if it had seats for so many `rollouts`."""
     engines = max(1, ranks // config.vllm.vllm_tensor_parallel_size)
-    share = -(-config.batch.generation_batch_size // engines) + PROBES
+    rollouts = rollouts or (_STALE_ROLLOUTS if config.generation.max_staleness else 1)
+    share = math.ceil(rollouts * config.batch.generation_batch_size / engines) + PROBES
     return config.vllm.vllm_max_num_seqs or min(share + -share % GRAPH_SIZE_STEP, _MOST_SEQUENCES)
 
 

@@ -120,12 +120,14 @@ class Forecast:
         config = self.config
         sharing = config.batch.num_generations if config.vllm.vllm_enable_prefix_caching else 1
         tokens = max(self.first_lengths) // sharing + self.own_tokens + 2 * GRAPH_SIZE_STEP
+        # Stale samples take more seats but no more cache, since most of them are early in their completions.
+        sequences = engine_sequences(config, self.ranks, rollouts=1)
         return plan_memory(
             config,
             self.size,
             device_bytes=self.gpu.free if self.gpu else None,
             total_bytes=self.gpu.total if self.gpu else None,
-            rollout_tokens=self.sequences * (min(tokens, self.context) + self.size.state_tokens),
+            rollout_tokens=sequences * (min(tokens, self.context) + self.size.state_tokens),
             context_length=self.context,
         )
 

@@ -52,7 +52,8 @@ class Engine:
 
     With `load_weights=False` the weights on the disk are not used, and a `sync` must come first. `progress` is called
     whenever the engine gets somewhere. With a `policy_temperature`, log-probabilities are the ones that a trainer
-    computes: the model's at that temperature, before penalties, top-k and top-p.
+    computes: the model's at that temperature, before penalties, top-k and top-p. With `keep_paused_kv_cache`, a
+    `sync` to a higher version leaves the prefix cache to the requests that say which version they `began_under`.
     """
 
     has_cheap_seeds = True
@@ -71,6 +72,7 @@ class Engine:
         template: ChatTemplate | None = None,
         progress: Callable[[], None] = lambda: None,
         policy_temperature: float | None = None,
+        keep_paused_kv_cache: bool = False,
     ) -> None:
         config, self.guard, self._progress = config or VllmConfig(), guard or GuardConfig(), progress
         if policy_temperature is not None and not 0 < policy_temperature < math.inf:
@@ -115,7 +117,7 @@ class Engine:
         self.banned_token_ids = self._core.banned_token_ids
         """Never sampled. Whoever compares log-probabilities with the engine's must leave them out too."""
         self._loops = LoopDetector(lambda token: self._template.text_of([token]), self.guard.repetition_min_tokens)
-        self._batch_numbers, self._generating = count(), False
+        self._batch_numbers, self._generating, self._keeps_kv_cache = count(), False, keep_paused_kv_cache
         self._seeds = np.random.default_rng([seed % 2**32, self.replica])
         self.state: Literal["awake", "half awake", "asleep"] = "awake"
         self.weights_version = 0 if load_weights else None
@@ -194,11 +196,14 @@ class Engine:
         """
         prove = self.guard.verify_weights if prove is None else prove
         self._wake_to("half awake")
-        self.weights_version = None
+        earlier, self.weights_version = self.weights_version, None
         if prove:
             self._core.weights.poison()
         self._load(weights)
-        self.clear_caches()
+        if self._keeps_kv_cache and earlier is not None and earlier < version:
+            self._core.clear_media_caches()
+        else:
+            self.clear_caches()
         if prove and (missed := self._core.weights.unwritten()):
             raise IncompleteSync(f"The weight sync left these tensors of the engine unwritten: {summarise(missed)}")
         self.weights_version = version
@@ -334,7 +339,8 @@ class Engine:
     def _submit(self, requests: Sequence[Request], sampling: SamplingConfig, scoring: Scoring | None) -> Generation:
         loops = self._loops if self.guard.stop_repetition else None
         rules = StopRules(self.stop_token_ids, loops, self._template.text_of)
-        generation = Generation(self._core, str(next(self._batch_numbers)), rules, scoring)
+        version = self.weights_version if self._keeps_kv_cache else None
+        generation = Generation(self._core, str(next(self._batch_numbers)), rules, scoring, version)
         with self._cleaning_up(generation):
             generation.add(requests, 0, sampling, head_start=True)
         return generation

@@ -49,6 +49,8 @@ class Request:
     resumed: Completion | None = field(default=None, kw_only=True)
     """An earlier answer that a timeout cut. The completion begins with its tokens, and keeps their
     log-probabilities and routes."""
+    began_under: int | None = field(default=None, kw_only=True)
+    """The version of the weights that wrote the first `resumed` token, whose KV cache an engine may have kept."""
     engine: int | None = field(default=None, kw_only=True)
     """Which of a generator's engines must take it, if that matters."""
 
@@ -123,10 +125,15 @@ class _Running:
 
 
 class Generation:
-    """`completions` and, with a `scoring`, `prompt_logprobs` and `likeliest` go by the index of their request."""
+    """`completions` and, with a `scoring`, `prompt_logprobs` and `likeliest` go by the index of their request.
 
-    def __init__(self, core: VllmCore, name: str, rules: StopRules, scoring: Scoring | None = None) -> None:
-        self._core, self._name, self._rules, self._scoring = core, name, rules, scoring
+    The weights' `version` is needed if the prefix cache also holds what earlier ones wrote.
+    """
+
+    def __init__(
+        self, core: VllmCore, name: str, rules: StopRules, scoring: Scoring | None = None, version: int | None = None
+    ) -> None:
+        self._core, self._name, self._rules, self._scoring, self._version = core, name, rules, scoring, version
         self._running: dict[str, _Running] = {}
         self._early_outputs: list[Output] = []
         self.completions: dict[int, Completion] = {}
@@ -166,7 +173,7 @@ class Generation:
                     tokens += len(prepared[kind].prompt_token_ids or ())
             except ValueError as error:
                 raise UsageError(f"The engine rejected request {index}: {error}") from error
-            self._core.submit(request_id, prepared[kind], seed)
+            self._core.submit(request_id, prepared[kind], seed, self._cache_salt(request))
             check_loops = self._rules.loops is not None
             self._running[request_id] = _Running(index, request, own.stop_words, check_loops)
 
@@ -182,9 +189,10 @@ class Generation:
         `admit` is called between steps, may `add` requests, and says whether it may have more later.
         """
         running, steps, last_useful_step = self._running, 0, 0
+        interval = 1 if self._core.bursts and not admit else _STEPS_BETWEEN_DEADLINE_CHECKS
         self._take(self._early_outputs, on_finished)
         while running or admit:
-            if not running or (steps % _STEPS_BETWEEN_DEADLINE_CHECKS == 0 and steps):
+            if not running or (steps % interval == 0 and steps):
                 if self._core.any_rank(is_over()):
                     self._take(self._core.land(), on_finished)
                     self._core.abort(list(running))
@@ -214,6 +222,12 @@ class Generation:
         self._running.clear()
         while self._core.is_busy and not self._core.is_paused:
             self._core.step()
+
+    def _cache_salt(self, request: Request) -> str | None:
+        """Only requests that began under the same weights share blocks, so a new one never reads an older block."""
+        if self._version is None:
+            return None
+        return str(self._version if request.began_under is None else min(request.began_under, self._version))
 
     def _take(self, outputs: list[Output], on_finished: Callable[[int, Completion], None]) -> None:
         for output in outputs:

@@ -1,9 +1,34 @@
-"""The groups that one engine works on during a rollout with stale samples, and which of them are trained on."""
+"""The groups that each engine works on during a rollout with stale samples, and which of them are trained on."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from swift_rl.records import Completion, Group
+
+
+@dataclass(frozen=True)
+class Dealing:
+    """Which engine has the group at each place of a queue that holds several rollouts' groups."""
+
+    per_rollout: int
+    engines: int
+
+    def engine_of[Place: (int, NDArray[np.int64])](self, place: Place) -> Place:
+        return place % self.per_rollout % self.engines
+
+    def quota(self, engine: int) -> int:
+        """The groups that it owes to each rollout."""
+        return len(range(engine, self.per_rollout, self.engines))
+
+    def arranged(self, places: NDArray[np.int64], by: NDArray[Any]) -> NDArray[np.int64]:
+        """These places as a new queue, sorted for each engine. A group keeps its engine, which may hold its cache."""
+        queue, new_places = np.empty_like(places), np.argsort(self.engine_of(np.arange(len(places))), kind="stable")
+        queue[new_places] = places[np.lexsort((by, self.engine_of(places)))]
+        return queue
 
 
 def choose(are_whole: Sequence[bool], slack: Sequence[int], quota: int) -> list[int] | None:
@@ -36,6 +61,10 @@ class Backlog:
             for member, completion in enumerate(group.completions):
                 if completion.finish_reason == "timeout":
                     yield number, member
+
+    def is_sure(self, number: int) -> bool:
+        """Whether the group will be chosen, however the others go on."""
+        return number < self._quota and self._are_whole[number]
 
     def advance(self, number: int, member: int, completion: Completion) -> None:
         group = self.groups[number]

@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
 
@@ -14,7 +15,7 @@ from swift_rl.errors import UsageError
 from swift_rl.plugins.isolation import isolation
 from swift_rl.records import Completion, Group, Prompt, Sample
 from swift_rl.rollout import Request
-from swift_rl.trainers.backlog import Backlog
+from swift_rl.trainers.backlog import Backlog, Dealing
 from swift_rl.trainers.rollouts import Rollouts
 from swift_rl.trainers.sampler import Listener
 
@@ -33,6 +34,8 @@ class StaleRollouts(Rollouts):
         self._followed: list[tuple[Backlog, int]] = []
         """Where each own group of `unfinished` is kept up to date, while a server goes on with it."""
         self._staleness: list[float] = []
+        engines = self.sampler.world.size // self.sampler.generator.ranks
+        self._dealing = Dealing(self.config.batch.prompts_per_rollout, engines)
 
     def draw(self, progress: Progress) -> tuple[Share[Sample], dict[str, float]]:
         self._staleness.clear()
@@ -60,13 +63,19 @@ class StaleRollouts(Rollouts):
 
         def attempt(version: int, score: Listener) -> tuple[list[Sample], list[Sample]]:
             backlog, seeds = Backlog(groups, slack, quota, step, version), sampler.seed(pool.total * size, step, draw)
-            probes = self._generate(backlog, places, prompts, seeds)
+            scored: dict[int, list[Sample]] = {}
+
+            def score_groups(is_trained: Callable[[int], bool]) -> None:
+                for number in own:
+                    if number not in scored and is_trained(number):
+                        scored[number] = self._samples(backlog.groups[number], step)
+                        sampler.add_texts(scored[number])
+                        score(scored[number])
+
+            probes = self._generate(backlog, places, prompts, seeds, meanwhile=lambda: score_groups(backlog.is_sure))
             attempts.append((backlog, chosen := set(backlog.choose_in_any_case())))
-            samples = [self._samples(backlog.groups[number], step) for number in own if number in chosen]
-            for of_group in samples:
-                sampler.add_texts(of_group)
-                score(of_group)
-            return probes, [sample for of_group in samples for sample in of_group]
+            score_groups(chosen.__contains__)
+            return probes, [sample for number in sorted(scored) for sample in scored[number]]
 
         samples = sampler.roll_out(attempt, step)
         backlog, chosen = attempts[-1]
@@ -74,13 +83,14 @@ class StaleRollouts(Rollouts):
         facts = [(number in chosen, self._age(backlog.groups[number], step)) for number in own]
         are_chosen, ages = pool.join(facts, 2)
         self._staleness += ages[are_chosen > 0].tolist()
-        self.unfinished = pool.select(np.flatnonzero(are_chosen == 0))
+        left = np.flatnonzero(are_chosen == 0)
+        self.unfinished = pool.select(self._dealing.arranged(left, by=left))
         self._followed = [(backlog, number) for number in own if number not in chosen]
         trained = pool.select(np.flatnonzero(are_chosen))
         return Share(samples, (trained.places[:, None] * size + np.arange(size)).ravel(), trained.total * size, world)
 
     def _top_up(self, step: int) -> Share[Group]:
-        """The unfinished groups and new ones, oldest first. None is drawn that the run would not train on."""
+        """The unfinished groups and new ones, each engine's oldest first. None is drawn that would not be trained."""
         batch, bound, pool = self.config.batch, self.config.generation.max_staleness, self.unfinished
         self.sampler.generator.pause()
         groups = [backlog.groups[number] for backlog, number in self._followed] or pool.items
@@ -91,19 +101,18 @@ class StaleRollouts(Rollouts):
         fresh = Share(list(map(self._new, prompts)), prompts.places, prompts.total, self.sampler.world)
         pool = replace(pool, items=groups) + fresh
         (began,) = pool.join([step if group.began is None else group.began for group in pool])
-        return pool.select(np.argsort(began, kind="stable"))
+        return pool.select(self._dealing.arranged(np.arange(pool.total), by=began))
 
     def _deal(self, pool: Share[Group]) -> tuple[NDArray[np.int64], list[Group], int]:
         """The places and the groups of this rank's engine, and how many of them it owes to a rollout."""
-        world, ranks, wanted = self.sampler.world, self.sampler.generator.ranks, self.config.batch.prompts_per_rollout
-        engines, sent = world.size // ranks, defaultdict(list)
+        world, ranks, sent = self.sampler.world, self.sampler.generator.ranks, defaultdict(list)
         for place, group in zip(pool.places.tolist(), pool, strict=True):
-            first = place % wanted % engines * ranks
-            for rank in range(first, first + ranks):
+            engine = self._dealing.engine_of(place)
+            for rank in range(engine * ranks, (engine + 1) * ranks):
                 sent[rank].append((place, group))
         by_place = dict(world.scatter(sent))
         places = sorted(by_place)
-        quota = len(range(world.rank // ranks, wanted, engines))
+        quota = self._dealing.quota(world.rank // ranks)
         return np.array(places, np.int64), [by_place[place] for place in places], quota
 
     def _prompts_to_probe(self, groups: list[Group]) -> list[Prompt]:
@@ -113,7 +122,12 @@ class StaleRollouts(Rollouts):
         return [spare] if spare and not prompts else prompts
 
     def _generate(
-        self, backlog: Backlog, places: NDArray[np.int64], prompts: list[Prompt], seeds: NDArray[np.int64]
+        self,
+        backlog: Backlog,
+        places: NDArray[np.int64],
+        prompts: list[Prompt],
+        seeds: NDArray[np.int64],
+        meanwhile: Callable[[], None],
     ) -> list[Sample]:
         """Until the backlog has enough whole groups. Returns the probes."""
         sampler, size, request_of = self.sampler, self.config.batch.num_generations, cache(Request.of)
@@ -122,7 +136,8 @@ class StaleRollouts(Rollouts):
         for number, member in paused:
             group, seed = backlog.groups[number], int(seeds[places[number] * size + member])
             resumed = group.completions[member] if len(group.completions[member].token_ids) else None
-            requests.append(replace(request_of(group.prompt), seed=seed, logprobs=True, resumed=resumed))
+            request = replace(request_of(group.prompt), seed=seed, logprobs=True, resumed=resumed)
+            requests.append(replace(request, began_under=min(group.policy_versions[member], default=None)))
 
         def on_finished(index: int, completion: Completion) -> None:
             if index < len(probed):
@@ -133,12 +148,11 @@ class StaleRollouts(Rollouts):
         def has_enough() -> bool:
             return backlog.chosen is not None and len(probes) == len(probed)
 
-        sampler.generator.begin(
-            requests,
-            self.config.sampling,
-            on_finished=on_finished,
-            until=lambda: sampler.between_steps() or has_enough(),
-        )
+        def between_steps() -> bool:
+            meanwhile()
+            return sampler.between_steps() or has_enough()
+
+        sampler.generator.begin(requests, self.config.sampling, on_finished=on_finished, until=between_steps)
         if not has_enough():
             sampler.generator.pause()
         return [probes[index] for index in range(len(probed))]

@@ -86,6 +86,12 @@ def test_a_large_rollout_leaves_a_margin_beside_the_cache(models):
     assert 2 * GIB < estimate.available - estimate.peak("rollout") < 5 * GIB
 
 
+def test_stale_samples_get_more_seats_but_no_more_cache(models):
+    flags = "--global_batch_size 256 --max_completion_length 1024 --max_staleness"
+    fresh, stale = (forecast(models["1.5B"], f"{flags} {bound}") for bound in (0, 2))
+    assert (fresh.sequences, stale.sequences) == (272, 400) and fresh.plan.kv_cache_bytes == stale.plan.kv_cache_bytes
+
+
 def test_the_plan_makes_room_for_reward_models(models):
     small, large = (forecast(models["1.5B"], "--beta 0", reward_model_bytes=size * GIB) for size in (10, 48))
     assert (small.plan.sleep_level, large.plan.sleep_level) == (0, 2)

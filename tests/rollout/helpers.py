@@ -20,7 +20,15 @@ NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1,
 
 
 def build(
-    folder, guard=None, *, load_weights=True, kv_cache_bytes=2**26, engine_kwargs=None, policy_temperature=None, **vllm
+    folder,
+    guard=None,
+    *,
+    load_weights=True,
+    kv_cache_bytes=2**26,
+    engine_kwargs=None,
+    policy_temperature=None,
+    keep_paused_kv_cache=False,
+    **vllm,
 ):
     config = VllmConfig(**{"vllm_max_num_seqs": 64, "vllm_engine_kwargs": engine_kwargs or {}} | vllm)
     return Engine(
@@ -30,6 +38,7 @@ def build(
         load_weights=load_weights,
         kv_cache_bytes=kv_cache_bytes,
         policy_temperature=policy_temperature,
+        keep_paused_kv_cache=keep_paused_kv_cache,
     )
 
 

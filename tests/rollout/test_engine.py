@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
     [
         "generation.py",
         "weights.py",
+        "kept_cache.py",
         "media.py",
         "speculation.py",
         "bursts.py",

@@ -70,13 +70,17 @@ def clipped_loss(model, seen):
 
 
 @torch.no_grad()
-def writers(models, sample):
-    """For each token, the version of the weights whose log-probability it has."""
+def gaps_by_version(models, sample):
     candidates = [
         tiny.plain_logprobs(models[version], sample["prompt"], sample["tokens"], steps.TEMPERATURE, steps.BANNED)
         for version in sample["versions"]
     ]
-    gaps = (torch.stack(candidates) - torch.tensor(sample["logprobs"])).abs()
+    return (torch.stack(candidates) - torch.tensor(sample["logprobs"])).abs()
+
+
+def writers(models, sample):
+    """For each token, the version of the weights whose log-probability it has."""
+    gaps = gaps_by_version(models, sample)
     assert gaps.min(0).values.max() < 1e-4
     return [sample["versions"][index] for index in gaps.argmin(0)]
 

@@ -58,6 +58,21 @@ def test_staleness():
     assert [parse(flags).generation.max_staleness for flags in given] == [0, 1, 3]
 
 
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--async_generate", None),
+        ("", "nothing pauses"),
+        (f"--max_staleness 2 {SERVER}", "a server empties"),
+        ("--max_staleness 2 --vllm_enable_prefix_caching false", "it needs --vllm_enable_prefix_caching"),
+    ],
+)
+def test_a_kv_cache_that_cannot_be_kept_gets_a_notice(flags, reason):
+    config = parse(f"--keep_paused_kv_cache true {flags}")
+    assert config.generation.keep_paused_kv_cache == (reason is None)
+    assert [f"not used: {reason}" in notice for notice in config.notices] == [True] * bool(reason)
+
+
 def test_flags_of_the_other_mode_are_set_aside_with_a_notice():
     config = parse(f"{SERVER} --vllm_tensor_parallel_size 8 --offload_model true --port 1")
     assert (config.vllm.vllm_tensor_parallel_size, config.vllm.offload_model) == (1, False)

@@ -2,13 +2,24 @@
 
 import re
 import shutil
+from itertools import chain
 
 import numpy as np
 import pytest
 
 from tests import tiny
 from tests.command.runs import tensors, without_clocks
-from tests.server.spying import assert_sound, clipped_loss, gradient, save_rows, spied, trained_rows
+from tests.server.servers import PLUGINS
+from tests.server.spying import (
+    assert_sound,
+    clipped_loss,
+    gaps_by_version,
+    gradient,
+    save_rows,
+    spied,
+    trained_rows,
+    weighted_loss,
+)
 from tests.trainers import steps
 
 pytestmark = pytest.mark.slow
@@ -37,6 +48,26 @@ def test_tokens_and_gradient_are_those_of_plain_transformers(unbroken, model):
 def test_without_importance_weights_the_clipped_ratio_corrects(megatron, flags, model, tmp_path):
     run = spied(megatron, tmp_path / "seen", **flags | {"rollout_importance_sampling_mode": "none", "train_iters": 3})
     assert_sound(run.expect(0), model, bound=2, loss=clipped_loss)
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_kept_kv_cache_serves_only_paused_completions_and_is_corrected_for(megatron, flags, model, tmp_path, ranks):
+    kept = {"keep_paused_kv_cache": True, "sleep_level": 0, "vllm_engine_kwargs": '{"block_size": 32}', "ranks": ranks}
+    run = spied(megatron, tmp_path / "seen", **flags | kept).expect(0)
+    models = [tiny.load_plain(folder) for folder in (model, *map(run.checkpoint, range(1, STEPS)))]
+    gaps = {True: [], False: []}
+    for sample in chain(*run.samples.values()):
+        gaps[len(sample["versions"]) > 1].append(gaps_by_version(models, sample).min(0).values.max())
+    assert max(gaps[False]) < 1e-4 and max(gaps[True]) > 1e-2 and max(run.column("guard/logprob_gap")) < 1e-4
+    expected = steps.plain_gradient(models[-1], weighted_loss(models[-1], run.samples[STEPS - 1]))
+    steps.assert_same_tensors(gradient(run, STEPS), expected, 1e-3)
+    assert trained_rows(*run.samples.values()) == EVERY_ROW
+
+
+def test_a_sleeping_engine_says_that_it_keeps_no_kv_cache(megatron, flags, model, tmp_path):
+    run = spied(megatron, tmp_path / "seen", **flags | {"keep_paused_kv_cache": True, "sleep_level": 1}).expect(0)
+    assert "--keep_paused_kv_cache: not used: the engine sleeps" in run.console
+    assert_sound(run, model, bound=2)
 
 
 def test_every_prompt_is_trained_once_and_staleness_is_logged(unbroken):
@@ -83,6 +114,11 @@ def test_turning_staleness_on_in_the_middle_of_a_rollout_loses_no_prompt(megatro
     assert trained_rows(*first.samples.values(), run.samples[2], run.samples[3]) == EVERY_ROW[:32]
     steps.assert_same_tensors(gradient(run, 2), gradient(first, 2), 1e-5)
     assert re.search(r"step 3/4: .*, staleness \d", run.console)
+
+
+def test_rewards_begin_before_the_rollout_ends(megatron, flags):
+    run = megatron(**flags, external_plugins=PLUGINS / "early.py", reward_funcs="early").expect(0)
+    assert max(run.column("reward")) > 0
 
 
 def test_lost_groups_are_named(megatron, flags, unbroken, tmp_path):

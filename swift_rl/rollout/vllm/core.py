@@ -179,10 +179,10 @@ class VllmCore:
             media.set_positions(request, positions)
         return request
 
-    def submit(self, request_id: str, prepared: Any, seed: int | None = None) -> None:
+    def submit(self, request_id: str, prepared: Any, seed: int | None = None, cache_salt: str | None = None) -> None:
         request = copy(prepared)
         request.request_id, request.sampling_params = request_id, copy(prepared.sampling_params)
-        request.sampling_params.seed = seed
+        request.sampling_params.seed, request.cache_salt = seed, cache_salt
         vars(request.sampling_params).pop("sampling_type", None)  # Cached, and derived from the seed.
         with media.translated_errors():
             self._core.add_request(request)
@@ -246,10 +246,14 @@ class VllmCore:
         return values
 
     def clear_caches(self) -> bool:
-        """The media caches of sender and receiver, the encoder's outputs and the prefix cache. False if in use."""
+        """False if the prefix cache is in use."""
+        self.clear_media_caches()
+        return self._engine.reset_prefix_cache()
+
+    def clear_media_caches(self) -> None:
+        """Those of sender and receiver, and the encoder's outputs."""
         self._engine.reset_mm_cache()
         self._engine.reset_encoder_cache()
-        return self._engine.reset_prefix_cache()
 
     def sleep(self, level: int) -> None:
         with self._trainer_cache.while_falling_asleep():
