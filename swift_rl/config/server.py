@@ -116,8 +116,6 @@ def is_loopback(host: str) -> bool:
 def settle_for_trainer(given: dict[str, Any]) -> Iterator[tuple[str, str]]:
     """Sets aside the flags that the trainer's mode has no use for, and gives each with its reason."""
     yield from set_aside(given, flag_names(ServingConfig), "not used: it is a flag of `swift rollout`")
-    if reason := _why_no_kv_cache_is_kept(given):
-        yield from set_aside(given, {"keep_paused_kv_cache"}, f"not used: {reason}")
     if given.get("vllm_mode") != "server":
         remote = {name for name in flag_names(GenerationConfig) if name.startswith("vllm_server_")} | {"api_key"}
         remote -= {"api_key", "vllm_server_timeout"} if given.get("teacher_model_server") else set()
@@ -128,16 +126,6 @@ def settle_for_trainer(given: dict[str, Any]) -> Iterator[tuple[str, str]]:
         given, flag_names(VllmConfig) - {*_PROMPT_LIMITS, *FP8_FLAGS}, "not used: give it to `swift rollout`"
     )
     given |= {"sleep_level": 0, "offload_model": False, "offload_optimizer": False}
-
-
-def _why_no_kv_cache_is_kept(given: dict[str, Any]) -> str | None:
-    if not (given.get("max_staleness") or given.get("async_generate")):
-        return "nothing pauses without --max_staleness"
-    if given.get("vllm_mode") == "server":
-        return "a server empties its KV cache with each update"
-    if given.get("vllm_enable_prefix_caching") is False:
-        return "it needs --vllm_enable_prefix_caching true"
-    return None
 
 
 def server_flags() -> set[str]:

@@ -104,7 +104,7 @@ def _report(inputs: Inputs, files: _SmallFiles, ranks: int, page: Page) -> int:
 
     if inputs.scorer.names:
         page.section("Rewards, for made-up completions of the first prompt", rewards.try_rewards(inputs, prompt))
-    if note := forecast.needless_savings:
+    for note in forecast.notes:
         logger.info("note: %s", note)
     page.notes()
     page.section(f"Memory of each GPU ({card})", sizes.describe_memory(forecast))

@@ -152,6 +152,24 @@ class Forecast:
         )
 
     @property
+    def notes(self) -> list[str]:
+        """On flags that do not pay, or cannot work."""
+        return list(filter(None, [self.needless_savings, self._unkept_cache]))
+
+    @property
+    def _unkept_cache(self) -> str | None:
+        flags, vllm = self.config.generation, self.config.vllm
+        caches = vllm.vllm_engine_kwargs.get("enable_prefix_caching", vllm.vllm_enable_prefix_caching)
+        reasons = {
+            "nothing pauses without --max_staleness": not flags.max_staleness,
+            "a server empties its KV cache with each update": flags.is_remote,
+            "it needs vLLM's prefix cache": not caches,
+            "the engine sleeps during training, unless --sleep_level is 0": self.plan.sleep_level,
+        }
+        reason = next((reason for reason, holds in reasons.items() if holds), None)
+        return f"--keep_paused_kv_cache: not used: {reason}" if flags.keep_paused_kv_cache and reason else None
+
+    @property
     def needless_savings(self) -> str | None:
         """A note on flags that spend time to save memory, if the job would fit as well without them."""
         if not (self.gpu and self.config.colocates):

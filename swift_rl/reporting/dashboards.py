@@ -89,7 +89,7 @@ class Wandb(Dashboard):
 
     def completions(self, step: int, columns: Columns) -> None:
         rows = [list(row) for row in zip(*strict(columns).values(), strict=True)]
-        table = self._wandb.Table(columns=list(columns), data=rows)
+        table = self._wandb.Table(columns=list(columns), data=rows, allow_mixed_types=True)
         self._call(lambda: self._run.log({"step": step, "completions": table}))
 
     def close(self, summary: dict[str, Any], failed: bool) -> None:

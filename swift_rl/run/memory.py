@@ -46,7 +46,7 @@ def plan_run(job: Job, world: World) -> Forecast:
         f", with a KV cache of {kv_bytes / GIB:.1f} GiB" if kv_bytes and gpu else "",
         f"; expecting up to {forecast.estimate.highest_peak / GIB:.1f} GiB of {gpu.free / GIB:.1f}" if gpu else "",
     )
-    if world.is_main and (note := forecast.needless_savings):
+    for note in forecast.notes if world.is_main else ():
         logger.info("note: %s", note)
     if gpu and world.is_main and forecast.estimate.shortfall:
         problems, advice = "; ".join(forecast.estimate.problems), _advice(find_remedies(forecast))

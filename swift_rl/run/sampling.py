@@ -1,6 +1,5 @@
 """Builds what a job needs if the policy writes its own samples. Importing this imports vLLM."""
 
-import logging
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -26,8 +25,6 @@ from swift_rl.trainers.sampler import Sampler
 from swift_rl.trainers.source import Source
 from swift_rl.trainers.stale_rollouts import StaleRollouts
 from swift_rl.trainers.verification import Verifier
-
-logger = logging.getLogger(__name__)
 
 
 class Sampling:
@@ -101,9 +98,7 @@ def _attach_servers(
 
 
 def _start_engine(job: Job, forecast: Forecast, watchdog: Watchdog) -> Engine:
-    sampling, keeps_kv_cache = job.config.sampling, job.config.generation.keep_paused_kv_cache
-    if keeps_kv_cache and forecast.plan.sleep_level:
-        logger.info("note: --keep_paused_kv_cache: not used: the engine sleeps in training, unless --sleep_level is 0")
+    sampling = job.config.sampling
     vllm = replace(
         vllm_settings(job.config, job.architecture, job.weights, with_videos=has_videos(job.inputs.rows)),
         sleep_level=forecast.plan.sleep_level,
@@ -121,5 +116,5 @@ def _start_engine(job: Job, forecast: Forecast, watchdog: Watchdog) -> Engine:
         template=job.inputs.template,
         progress=watchdog.beat,
         policy_temperature=sampling.temperature if sampling.reshapes_policy else None,
-        keep_paused_kv_cache=keeps_kv_cache,
+        keep_paused_kv_cache=job.config.generation.keep_paused_kv_cache,
     )

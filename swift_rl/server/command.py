@@ -95,6 +95,9 @@ async def _answer(config: Config, mail: Mail, ranks: list[BaseProcess], listener
         uvicorn.Config(app, log_level="warning", timeout_keep_alive=_KEEP_ALIVE_SECONDS, timeout_graceful_shutdown=1)
     )
 
+    # At the end, uvicorn would print a traceback for each call that it cuts short.
+    logging.getLogger("uvicorn.error").addFilter(lambda record: not server.should_exit)
+
     def pass_on_reports() -> None:
         while True:
             loop.call_soon_threadsafe(dispatcher.hear, report := mail.reports.get())

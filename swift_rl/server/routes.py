@@ -33,7 +33,7 @@ _STUCK_SECONDS = 120
 
 def create_app(dispatcher: Dispatcher, flags: dict[str, Any], key: str | None) -> FastAPI:
     """`flags` are those that a trainer takes over."""
-    app = FastAPI(openapi_url=None)
+    app, launch = FastAPI(openapi_url=None), secrets.token_hex(8)
 
     @app.middleware("http")
     async def check_headers(request: Request, answer: Callable[[Request], Awaitable[Response]]) -> Response:
@@ -71,7 +71,9 @@ def create_app(dispatcher: Dispatcher, flags: dict[str, Any], key: str | None) -
 
     @app.get("/info/")
     async def info() -> Info:
-        return Info(protocol=VERSION, flags=flags, engines=dispatcher.engines, silence=dispatcher.silence)
+        return Info(
+            protocol=VERSION, flags=flags, engines=dispatcher.engines, silence=dispatcher.silence, launch=launch
+        )
 
     @app.post("/attach/")
     async def attach(body: Attach) -> Session:

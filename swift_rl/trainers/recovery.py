@@ -129,7 +129,7 @@ class Recovery:
         """The steps up to `sound_step` are trained again, and then the data goes on from where it is now."""
         progress, now = self.progress, self.source.position()
         checkpoint = self.checkpointer.restore(folder, progress)
-        place = {key: now[key] for key in ("epoch", "position")}
+        place = {key: now[key] for key in ("epoch", "position")} | {"queued": now.get("queued", [])}
         skips = [skip for skip in progress.skips if skip["step"] < sound_step]
         skips.append({"step": sound_step, "place": place})
         vars(progress).update(

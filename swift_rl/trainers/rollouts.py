@@ -1,5 +1,6 @@
 """The source whose samples the policy writes itself."""
 
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -20,6 +21,8 @@ from swift_rl.trainers.health import Health
 from swift_rl.trainers.policy import Policy
 from swift_rl.trainers.sampler import Sampler
 from swift_rl.trainers.source import Collapse, Evaluation, Looping
+
+logger = logging.getLogger(__name__)
 
 _FIRST_EVALUATION_DRAW = 2**20
 
@@ -128,6 +131,8 @@ class Rollouts:
             samples += chunk
         if samples.total:
             self.sampler.generator.forget_prompts()
+        if cut := samples.count(lambda sample: sample.completion.finish_reason == "timeout"):
+            logger.warning("A time limit cut %d of this evaluation's %d completions", cut, samples.total)
         return samples
 
     def _report_evaluation(self, step: int, samples: Share[Sample]) -> None:

@@ -39,7 +39,7 @@ class Source(Protocol):
         """
 
     def position(self) -> dict[str, Any]:
-        """Where it stands, as in `Progress.prompts`."""
+        """Where it stands, as in `Progress.prompts`. Rows that were drawn for later steps are under `queued`."""
 
     def go_to(self, progress: Progress) -> None:
         """Goes on from another place, and perhaps under other weights than their version suggests."""

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,21 +34,29 @@ class StaleRollouts(Rollouts):
         self.unfinished = replace(self.unfinished, items=list(map(self._fitted, self.unfinished)))
         self._followed: list[tuple[Backlog, int]] = []
         """Where each own group of `unfinished` is kept up to date, while a server goes on with it."""
-        self._staleness: list[float] = []
+        self._ages: dict[Sample, int] = {}
         engines = self.sampler.world.size // self.sampler.generator.ranks
         self._dealing = Dealing(self.config.batch.prompts_per_rollout, engines)
 
     def draw(self, progress: Progress) -> tuple[Share[Sample], dict[str, float]]:
-        self._staleness.clear()
+        self._ages.clear()
         samples, metrics = super().draw(progress)
         progress.unfinished = self.unfinished
-        staleness = {"staleness/mean": float(np.mean(self._staleness)), "staleness/max": max(self._staleness)}
-        return samples, metrics | staleness
+        (ages,) = samples.join([self._ages[sample] for sample in samples])
+        return samples, metrics | {"staleness/mean": float(ages.mean()), "staleness/max": float(ages.max())}
+
+    def position(self) -> dict[str, Any]:
+        (rows,) = self.unfinished.join([group.prompt.row or 0 for group in self.unfinished])
+        return super().position() | {"queued": rows.astype(int).tolist()}
 
     def go_to(self, progress: Progress) -> None:
+        """A rollback keeps only the rows of what was queued, since their tokens are from abandoned weights."""
         super().go_to(progress)
-        self.unfinished = progress.unfinished
-        self._followed = []
+        if not progress.unfinished.total and progress.prompts:
+            world, rows = self.sampler.world, progress.prompts.get("queued", [])
+            prompts = filter(None, map(self.prompts.again, np.array_split(rows, world.size)[world.rank].tolist()))
+            progress.unfinished = Share.in_rank_order(list(map(self._new, prompts)), world)
+        self.unfinished, self._followed = progress.unfinished, []
 
     def roll_out(self, step: int, draw: int) -> Share[Sample]:
         sampler, world, size = self.sampler, self.sampler.world, self.config.batch.num_generations
@@ -80,9 +89,7 @@ class StaleRollouts(Rollouts):
         samples = sampler.roll_out(attempt, step)
         backlog, chosen = attempts[-1]
         pool = Share([backlog.groups[number] for number in own], places[own], pool.total, world)
-        facts = [(number in chosen, self._age(backlog.groups[number], step)) for number in own]
-        are_chosen, ages = pool.join(facts, 2)
-        self._staleness += ages[are_chosen > 0].tolist()
+        (are_chosen,) = pool.join([number in chosen for number in own])
         left = np.flatnonzero(are_chosen == 0)
         self.unfinished = pool.select(self._dealing.arranged(left, by=left))
         self._followed = [(backlog, number) for number in own if number not in chosen]
@@ -158,10 +165,13 @@ class StaleRollouts(Rollouts):
         return [probes[index] for index in range(len(probed))]
 
     def _samples(self, group: Group, step: int) -> list[Sample]:
-        return [
-            Sample(group.prompt, completion, policy_versions=versions, is_stale=self._age(group, step) > 0)
+        age = self._age(group, step)
+        samples = [
+            Sample(group.prompt, completion, policy_versions=versions, is_stale=age > 0)
             for completion, versions in zip(group.completions, group.policy_versions, strict=True)
         ]
+        self._ages |= dict.fromkeys(samples, age)
+        return samples
 
     def _age(self, group: Group, step: int) -> int:
         """In rollouts."""

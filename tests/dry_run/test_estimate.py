@@ -92,6 +92,22 @@ def test_stale_samples_get_more_seats_but_no_more_cache(models):
     assert (fresh.sequences, stale.sequences) == (272, 400) and fresh.plan.kv_cache_bytes == stale.plan.kv_cache_bytes
 
 
+@pytest.mark.parametrize(
+    ("flags", "reason"),
+    [
+        ("--max_staleness 0", "nothing pauses"),
+        ("--async_generate --vllm_mode server --vllm_server_host a", "a server empties"),
+        ("--async_generate --vllm_enable_prefix_caching false", "it needs vLLM's prefix cache"),
+        ("--async_generate --vllm_engine_kwargs {enable_prefix_caching:false}", "it needs vLLM's prefix cache"),
+        ("--async_generate --sleep_level 1", "the engine sleeps"),
+        ("--async_generate", None),
+    ],
+)
+def test_a_kv_cache_that_cannot_be_kept_is_noted(models, flags, reason):
+    notes = " ".join(forecast(models["1.5B"], f"--keep_paused_kv_cache true {flags}").notes)
+    assert f"--keep_paused_kv_cache: not used: {reason}" in notes if reason else not notes
+
+
 def test_the_plan_makes_room_for_reward_models(models):
     small, large = (forecast(models["1.5B"], "--beta 0", reward_model_bytes=size * GIB) for size in (10, 48))
     assert (small.plan.sleep_level, large.plan.sleep_level) == (0, 2)

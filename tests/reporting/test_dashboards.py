@@ -113,6 +113,25 @@ def test_wandb_offline(tmp_path, wandb_env, mode):
 
 
 @pytest.mark.slow
+def test_wandb_takes_cells_of_any_shape(tmp_path, wandb_env):
+    infos = [{"turns": [{}, {"action": None}]}, {"turns": [{"seed": 0}, {"action": "up"}]}]
+    script = f"""
+        from dataclasses import replace
+        from swift_rl.records import Trajectory
+        samples = [sample(), sample()]
+        for each, infos in zip(samples, {infos}):
+            each.completion = replace(each.completion, trajectory=Trajectory((), infos=infos))
+        run.completions(1, samples, ["Accuracy"])
+        run.close({{}})
+    """
+    result = python(START_WANDB + script, cwd=tmp_path, env=wandb_env | {"WANDB_MODE": "offline"})
+
+    assert result.returncode == 0 and "goes on without" not in result.stderr, result.stderr
+    table = json.loads(next(tmp_path.rglob("completions*.table.json")).read_text())
+    assert [row[table["columns"].index("rollout_infos")] for row in table["data"]] == infos
+
+
+@pytest.mark.slow
 def test_the_run_outlives_wandbs_service(tmp_path, wandb_env):
     script = """
         import psutil

@@ -58,21 +58,6 @@ def test_staleness():
     assert [parse(flags).generation.max_staleness for flags in given] == [0, 1, 3]
 
 
-@pytest.mark.parametrize(
-    ("flags", "reason"),
-    [
-        ("--async_generate", None),
-        ("", "nothing pauses"),
-        (f"--max_staleness 2 {SERVER}", "a server empties"),
-        ("--max_staleness 2 --vllm_enable_prefix_caching false", "it needs --vllm_enable_prefix_caching"),
-    ],
-)
-def test_a_kv_cache_that_cannot_be_kept_gets_a_notice(flags, reason):
-    config = parse(f"--keep_paused_kv_cache true {flags}")
-    assert config.generation.keep_paused_kv_cache == (reason is None)
-    assert [f"not used: {reason}" in notice for notice in config.notices] == [True] * bool(reason)
-
-
 def test_flags_of_the_other_mode_are_set_aside_with_a_notice():
     config = parse(f"{SERVER} --vllm_tensor_parallel_size 8 --offload_model true --port 1")
     assert (config.vllm.vllm_tensor_parallel_size, config.vllm.offload_model) == (1, False)
@@ -118,6 +103,12 @@ def test_a_trainer_s_own_fp8_flags_loosen_no_guard(monkeypatch):
     flags = f"{SERVER} --vllm_quantization fp8 --vllm_kv_cache_dtype fp8"
     words, notices = adoption.flags_of_servers([*MINIMAL, *shlex.split(flags)])
     assert not parse(" ".join([flags, *words])).vllm.uses_fp8 and len(notices) == 2
+
+
+def test_one_server_under_two_names_is_refused(monkeypatch):
+    monkeypatch.setattr(calls.Calls, "call", lambda *_: Info(protocol=1, flags={}, engines=None, silence=0, launch="a"))
+    with pytest.raises(UsageError, match=r"127\.0\.0\.1:8000 and http://localhost:8000 are the same server"):
+        adoption.flags_of_servers([*MINIMAL, *shlex.split(f"{SERVER} localhost")])
 
 
 def test_a_server_that_never_starts_is_named(capsys):

@@ -34,7 +34,7 @@ def test_others_take_over_and_those_that_return_get_the_weights(megatron, model,
             assert restarted.url == dying.url
             hold.unlink()
             run = future.result().expect(0)
-    assert "error: rank 0 of the server was ended by SIGKILL" in dying.console
+    assert "error: rank 0 of the server was ended by SIGKILL" in dying.console and "Traceback" not in dying.console
     assert f"{stuck.url} has made no progress for" in run.console
     assert f"{stopped.url} has not answered for 4 s" in run.console
     assert all(f"{each.url} is back" in run.console for each in (stuck, stopped, dying))

@@ -70,12 +70,16 @@ def test_a_sleeping_engine_says_that_it_keeps_no_kv_cache(megatron, flags, model
     assert_sound(run, model, bound=2)
 
 
+def assert_staleness_is_logged(run):
+    for version, samples in run.samples.items():
+        ages = version - np.reshape([sample["versions"][0] for sample in samples], (-1, GROUP)).min(1)
+        line = run.steps[version]
+        assert (line["staleness/mean"], line["staleness/max"]) == (ages.mean(), ages.max())
+
+
 def test_every_prompt_is_trained_once_and_staleness_is_logged(unbroken):
     assert trained_rows(*unbroken.samples.values()) == EVERY_ROW
-    for version, samples in unbroken.samples.items():
-        ages = version - np.reshape([sample["versions"][0] for sample in samples], (-1, GROUP)).min(1)
-        line = unbroken.steps[version]
-        assert (line["staleness/mean"], line["staleness/max"]) == (ages.mean(), ages.max())
+    assert_staleness_is_logged(unbroken)
 
 
 def test_a_resumed_run_is_the_unbroken_one(megatron, flags, unbroken, tmp_path):
@@ -121,6 +125,21 @@ def test_rewards_begin_before_the_rollout_ends(megatron, flags):
     assert max(run.column("reward")) > 0
 
 
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_rollback_skips_only_the_faulty_steps_prompts(megatron, flags, tmp_path, ranks):
+    rollback = {"rollbacks": 1, "save_steps": 2, "faults": "nan_once:4", "dataset": save_rows(tmp_path, ROWS + 4)}
+    run = megatron(**flags | rollback, ranks=ranks, log_completions=True).expect(0)
+    trained, abandoned = (run.lines(name) for name in ("completions.jsonl", "completions.jsonl.superseded"))
+    prompts = [prompt for line in (*trained, abandoned[-1]) for prompt in line["prompt_id"][::GROUP]]
+    assert "skipping the data of step 4" in run.console and len(set(prompts)) == len(prompts) == ROWS + 4
+
+
+def test_staleness_counts_only_the_groups_that_dynamic_sampling_keeps(megatron, flags, tmp_path):
+    run = spied(megatron, tmp_path / "seen", **flags, dynamic_sample=True, reward_funcs="even_rows").expect(0)
+    assert max(run.column("dynamic_sample/extra_rollouts")) > 0
+    assert_staleness_is_logged(run)
+
+
 def test_lost_groups_are_named(megatron, flags, unbroken, tmp_path):
     damaged = shutil.copytree(unbroken.checkpoint(2), tmp_path / "checkpoint-2")
     shutil.rmtree(damaged / "iter_0000002/unfinished")
@@ -130,7 +149,8 @@ def test_lost_groups_are_named(megatron, flags, unbroken, tmp_path):
 
 def test_a_timeout_cuts_only_the_groups_that_are_due(megatron, flags, tmp_path):
     slow = {"faults": "slow_engine", "rollout_timeout": 0.1, "train_iters": 3}
-    run = spied(megatron, tmp_path / "seen", **flags | slow).expect(0)
+    run = spied(megatron, tmp_path / "seen", **flags | slow, split_dataset_ratio=0.1).expect(0)
+    assert re.search(r"warning: A time limit cut \d of this evaluation's 8 completions", run.console)
     assert min(run.column("guard/timeout_share")) > 0
     assert len(set(trained_rows(*run.samples.values()))) == 3 * 4
     assert max(len(sample["versions"]) for sample in run.samples[2]) > 1

@@ -3,10 +3,12 @@
 import os
 import sys
 from collections.abc import Sequence
+from itertools import combinations
 
 from swift_rl.config import GenerationConfig
 from swift_rl.config.arguments import read_arguments
 from swift_rl.config.rollout import FP8_FLAGS
+from swift_rl.config.secrets import redact_text
 from swift_rl.config.server import SCHEDULER_FLAGS, is_loopback
 from swift_rl.environment import allow_other_hosts
 from swift_rl.errors import UsageError
@@ -30,7 +32,11 @@ def flags_of_servers(argv: Sequence[str]) -> tuple[list[str], list[str]]:
             print(message, file=sys.stderr, flush=True)
 
     servers = [Calls(url, config) for url in config.urls]
-    offers = [server.wait_for(False, server.timeout, announce=announce).flags for server in servers]
+    infos = [server.wait_for(False, server.timeout, announce=announce) for server in servers]
+    for (url, info), (other_url, other) in combinations(zip(config.urls, infos, strict=True), 2):
+        if info.launch and info.launch == other.launch:
+            raise UsageError(redact_text(f"{url} and {other_url} are the same server; name it once"))
+    offers = [info.flags for info in infos]
     if not all(is_loopback(server.host) for server in servers):
         allow_other_hosts()
     contexts = [int(length) for flags in (given, *offers) if (length := flags.get("vllm_max_model_len"))]

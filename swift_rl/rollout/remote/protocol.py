@@ -75,6 +75,8 @@ class Info(BaseModel):
     """None while they start."""
     silence: float
     """Seconds since the quietest rank got anywhere."""
+    launch: str = ""
+    """Tells one running server from another."""
 
 
 class Attach(Message):
