@@ -7,6 +7,7 @@ environment with `trl` and `liger-kernel`, or with ms-swift and Transformer Engi
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
@@ -16,6 +17,7 @@ import sys
 import time
 from contextlib import suppress
 from dataclasses import replace
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -195,19 +197,23 @@ def measure(
 
 
 def steady(result: dict[str, Any], metric: str) -> float:
-    """The mean over all steps but the first, which warms kernels up."""
-    return statistics.fmean(step[metric] for step in result["steps"][1:])
+    """The mean over all steps but the first, which warms kernels up. A step may have no rollout."""
+    steps = [step for step in result["steps"][1:] if metric in step or metric.startswith("time/")]
+    return statistics.fmean([step.get(metric, 0) for step in steps] or [math.nan])
 
 
 def accuracies(steps: list[dict[str, Any]]) -> list[float]:
     """In the first epoch, a step's reward is an accuracy on unseen prompts. Beside a teacher it may have no weight."""
-    return [step["reward"] if "reward" in step else step["rewards/last_number/mean"] for step in steps]
+    found = [step.get("reward", step.get("rewards/last_number/mean")) for step in steps]
+    return list(
+        accumulate(found, lambda earlier, own: earlier if own is None else own)
+    )  # A rollout may last for steps.
 
 
 def seconds_to_reach(accuracy: float, steps: list[dict[str, Any]]) -> str:
     """By the mean of 8 steps."""
     for end in range(8, len(steps) + 1):
-        if statistics.fmean(accuracies(steps[end - 8 : end])) >= accuracy:
+        if statistics.fmean(accuracies(steps)[end - 8 : end]) >= accuracy:
             return f"{accuracy} after {end} steps and {sum(step['time/step'] for step in steps[:end]):.1f} s"
     return f"{accuracy} not reached"
 

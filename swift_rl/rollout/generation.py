@@ -170,7 +170,8 @@ class Generation:
                         logprobs=request.logprobs,
                         scoring=self._scoring,
                     )
-                    tokens += len(prepared[kind].prompt_token_ids or ())
+                    is_cached = self._version is not None and request.resumed is not None
+                    tokens += 0 if is_cached else len(prepared[kind].prompt_token_ids or ())
             except ValueError as error:
                 raise UsageError(f"The engine rejected request {index}: {error}") from error
             self._core.submit(request_id, prepared[kind], seed, self._cache_salt(request))
