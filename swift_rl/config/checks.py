@@ -147,9 +147,8 @@ def _combination_problems(config: Config) -> Iterator[str]:
     if not config.data.dataset:
         yield "--dataset is required: a file, a folder or a hub id"
     if config.objective == "grpo" and not (reward.reward_funcs or reward.reward_model or config.teacher.enabled):
-        yield _NO_REWARD + ". A dry run needs a server's environment named here too" * (
-            config.generation.is_remote and config.dry_run.dry_run
-        )
+        asks_no_server = config.generation.is_remote and config.dry_run.dry_run
+        yield _NO_REWARD + ". A dry run needs a server's environment named here too" * asks_no_server
     if reward.reward_model_max_length and all(map(is_endpoint, reward.reward_model)):
         yield "--reward_model_max_length needs a folder or a hub id in --reward_model"
     yield from config.judge.unused(reward.reward_model, reward.reward_model_plugin)

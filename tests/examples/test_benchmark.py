@@ -47,3 +47,9 @@ def test_caches_are_warm_only_after_a_run_that_took_a_step(benchmark, tmp_path):
 
     one_step = f"print('{{\"time/step\": 1}}', file=open({str(tmp_path / 'logging.jsonl')!r}, 'w'), flush=True)"
     assert [caches_of(code) for code in ("exit(1)", one_step, one_step)] == ["cold", "cold", "warm"]
+
+
+def test_a_step_without_a_rollout_has_no_time_for_one_and_keeps_its_reward(benchmark):
+    steps = [{"reward": 0.0}, {}, {"reward": 0.5, "time/rollout": 3}, {}]
+    assert benchmark["accuracies"](steps) == [0, 0, 0.5, 0.5]
+    assert [benchmark["steady"]({"steps": steps}, name) for name in ("reward", "time/rollout")] == [0.5, 1]

@@ -39,7 +39,7 @@ def test_a_step_of_qwen_1_5b_fits_a_processors_memory(built, requests):
     cache = decoding.PagedCache(*empty(4, 16, 2, 256).split(128, dim=-1), blocks, counting.int(), counting)
     parts = decoding.product_parts(hidden, empty(2048, 1536))
     queries = decoding.split_heads(parts, None, decoding.HeadNorms(), decoding.Rope(empty(1, 128)), counting, cache)
-    decoding.attend(queries, cache, 0.1)
+    decoding.attend(queries, cache, 0.1, decoding.cut(cache.lengths, 2))
     if requests <= 64:  # Beyond that it is PyTorch's.
         decoding.gated_product(hidden, empty(17920, 1536))
     decoding.add_and_norm(decoding.product_parts(empty(requests, 8960), empty(1536, 8960)), hidden, scale, 1e-6)

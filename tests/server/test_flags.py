@@ -2,11 +2,12 @@
 
 import shlex
 import socket
+from dataclasses import replace
 
 import pytest
 
 from swift_rl import cli
-from swift_rl.config import check_launch, parse_server
+from swift_rl.config import RewardConfig, check_launch, parse_server
 from swift_rl.config.server import KEY_VARIABLE
 from swift_rl.errors import UsageError
 from swift_rl.rollout.remote import adoption, calls
@@ -51,6 +52,12 @@ def test_mistakes(flags, cause):
 def test_a_dry_run_starts_no_server():
     with pytest.raises(UsageError, match="--dry_run: a server has none"):
         parse_server(["--model", "org/tiny", "--dry_run", "true"])
+
+
+def test_a_dry_run_says_that_it_cannot_know_a_servers_environment():
+    config = parse(f"{SERVER} --dry_run true")
+    with pytest.raises(UsageError, match="a server's environment named here too"):
+        check_launch(replace(config, reward=RewardConfig()), 1)
 
 
 def test_staleness():

@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from swift_rl.kernels.decoding.chain import release, wait
-from swift_rl.kernels.decoding.stretches import Stretches, cut
+from swift_rl.kernels.decoding.stretches import Stretches
 
 
 class PagedCache(NamedTuple):
@@ -48,11 +48,8 @@ def _attend(
     tile: tl.constexpr,
 ):
     head, stretch = tl.program_id(0), tl.program_id(1)
-    request, start, end = (
-        tl.load(spans + 3 * stretch),
-        tl.load(spans + 3 * stretch + 1),
-        tl.load(spans + 3 * stretch + 2),
-    )
+    span = spans + 3 * stretch
+    request, start, end = tl.load(span), tl.load(span + 1), tl.load(span + 2)
     start = tl.multiple_of(start, tile)
     member, channel = tl.arange(0, rows), tl.arange(0, width)[None, :]
     row, is_member = (request * tl.num_programs(0) + head) * group + member, member < group
@@ -76,8 +73,7 @@ def _attend(
     mass = tl.maximum(mass, 1.0)  # It is below 1 only without any token.
     row = (stretch * tl.num_programs(0) + head) * group + member
     tl.store(out + row[:, None] * width + channel, mixed / mass[:, None], is_member[:, None])
-    if masses is not None:
-        tl.store(masses + row, peak + tl.log2(mass), is_member)
+    tl.store(masses + row, peak + tl.log2(mass), is_member)
 
 
 @triton.jit
@@ -96,31 +92,28 @@ def _join(
     tl.store(out + (request * heads + head) * width + channel, joined, head < heads)
 
 
-def attend(queries: Tensor, cache: PagedCache, scale: float, stretches: Stretches | None = None) -> Tensor:
+def attend(queries: Tensor, cache: PagedCache, scale: float, stretches: Stretches) -> Tensor:
     """[requests, heads x width]. The cache already holds the new tokens.
 
     `stretches` can serve all layers. They are read before the wait, so they must be cut before the layer's norm.
     """
     (requests, heads, width), (_, block_size, key_heads, _) = queries.shape, cache.keys.shape
-    (tiling, spans, bounds), group = stretches or cut(cache.lengths, key_heads), heads // key_heads
-    parts = out = queries.new_empty(requests, heads * width)
-    masses = None
-    if len(spans) > requests:
-        parts = queries.new_empty(len(spans), heads, width, dtype=torch.float32)
-        masses = parts.new_empty(len(spans), heads)
+    (tiling, spans, bounds), group = stretches, heads // key_heads
+    out = queries.new_empty(requests, heads * width)
+    parts = queries.new_empty(len(spans), heads, width, dtype=torch.float32)
+    masses = parts.new_empty(len(spans), heads)
     _attend[key_heads, len(spans)](
         *(queries, cache.keys, cache.values, cache.blocks, spans, parts, masses, scale * math.log2(math.e)),
         *(cache.blocks.stride(0), *cache.keys.stride()[:3]),
         *(group, width, block_size, max(triton.next_power_of_2(group), 16), tiling.tokens),
         num_stages=tiling.stages,
         num_warps=tiling.warps,
-        launch_pdl=stretches is not None,
+        launch_pdl=True,
     )
-    if masses is not None:
-        at_once = max(16 // tiling.most, 1)
-        _join[requests, triton.cdiv(heads, at_once)](
-            *(parts, masses, bounds, out, heads, width, tiling.most, at_once),
-            num_warps=max(tiling.most * at_once // 8, 1),
-            launch_pdl=True,
-        )
+    at_once = max(16 // tiling.most, 1)
+    _join[requests, triton.cdiv(heads, at_once)](
+        *(parts, masses, bounds, out, heads, width, tiling.most, at_once),
+        num_warps=max(tiling.most * at_once // 8, 1),
+        launch_pdl=True,
+    )
     return out
