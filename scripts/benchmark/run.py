@@ -205,15 +205,15 @@ def steady(result: dict[str, Any], metric: str) -> float:
 def accuracies(steps: list[dict[str, Any]]) -> list[float]:
     """In the first epoch, a step's reward is an accuracy on unseen prompts. Beside a teacher it may have no weight."""
     found = [step.get("reward", step.get("rewards/last_number/mean")) for step in steps]
-    return list(
-        accumulate(found, lambda earlier, own: earlier if own is None else own)
-    )  # A rollout may last for steps.
+    # A rollout may last for several steps, of which only the first logs its reward.
+    return list(accumulate(found, lambda earlier, own: earlier if own is None else own))
 
 
 def seconds_to_reach(accuracy: float, steps: list[dict[str, Any]]) -> str:
     """By the mean of 8 steps."""
+    rewards = accuracies(steps)
     for end in range(8, len(steps) + 1):
-        if statistics.fmean(accuracies(steps)[end - 8 : end]) >= accuracy:
+        if statistics.fmean(rewards[end - 8 : end]) >= accuracy:
             return f"{accuracy} after {end} steps and {sum(step['time/step'] for step in steps[:end]):.1f} s"
     return f"{accuracy} not reached"
 

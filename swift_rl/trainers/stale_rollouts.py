@@ -143,8 +143,8 @@ class StaleRollouts(Rollouts):
         for number, member in paused:
             group, seed = backlog.groups[number], int(seeds[places[number] * size + member])
             resumed = group.completions[member] if len(group.completions[member].token_ids) else None
-            request = replace(request_of(group.prompt), seed=seed, logprobs=True, resumed=resumed)
-            requests.append(replace(request, began_under=min(group.policy_versions[member], default=None)))
+            request, first = request_of(group.prompt), min(group.policy_versions[member], default=None)
+            requests.append(replace(request, seed=seed, logprobs=True, resumed=resumed, began_under=first))
 
         def on_finished(index: int, completion: Completion) -> None:
             if index < len(probed):
