@@ -1,9 +1,10 @@
-"""Media, conversations, routes and deadlines, through a server."""
+"""Media, conversations, loops, routes and deadlines, through a server."""
 
 import pytest
 
 from tests import tiny
 from tests.command.runs import PLUGINS
+from tests.command.test_runaway import LOOPING, parrot  # noqa: F401
 from tests.conversations.test_command import FORGETFUL
 from tests.server.servers import Server, flags_for
 from tests.vision import models
@@ -19,6 +20,14 @@ def test_pictures_and_videos(megatron, tmp_path):
     with Server(tmp_path, model, "--vllm_max_model_len", 256) as server, server.faulty("slow"):
         run = megatron(**flags, **flags_for(server), log_rollout_offpolicy_metrics=True).expect(0)
     assert max(run.column("guard/logprob_gap")) < 1e-3 and max(run.column("staleness/max")) == 1
+
+
+def test_loops_are_cut_unless_the_trainer_says_otherwise(megatron, parrot, tmp_path):  # noqa: F811
+    with Server(tmp_path, parrot) as server:
+        flags = LOOPING | flags_for(server) | {"model": parrot, "train_iters": 1}
+        guarded, unguarded = (megatron(**flags, stop_repetition=is_on).expect(0) for is_on in (True, False))
+    assert guarded.column("guard/repetition_share") == [1] and guarded.column("completions/max_length")[0] < 300
+    assert unguarded.column("completions/min_length") == [300]
 
 
 def test_a_scheduler_that_the_server_names_with_routes_and_a_deadline(megatron, tmp_path):
